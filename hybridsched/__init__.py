@@ -1,0 +1,1 @@
+"""Tensor contraction networks on whichever of CPU and GPU finishes first."""

@@ -1,0 +1,1 @@
+"""Kernels, memory pools and copies for each kind of device."""

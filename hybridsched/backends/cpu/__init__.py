@@ -1,0 +1,1 @@
+"""Programs on CPU cores."""

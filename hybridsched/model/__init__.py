@@ -1,0 +1,1 @@
+"""Networks, dtypes and the programs that devices run. Metadata only."""

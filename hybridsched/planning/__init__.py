@@ -1,0 +1,1 @@
+"""From a network to paths, layouts, cuts and tasks. Never touches an array or a device."""

@@ -1,0 +1,1 @@
+"""Runs plans: in the calling process, or as Dask graphs on workers."""

@@ -1,0 +1,1 @@
+"""A snapshot in, routes out. No I/O."""
