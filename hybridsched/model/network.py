@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from hybridsched.errors import InputError
@@ -46,20 +47,11 @@ class Expression:
     axes: tuple[Term, ...]
     """The label of each axis of each operand. Diagonals repeat a label."""
 
-    @property
+    @cached_property
     def folded(self) -> tuple[int, ...]:
         """The operands with a diagonal or a broadcast axis."""
         terms = zip(self.axes, self.network.inputs)
         return tuple(i for i, (axes, term) in enumerate(terms) if axes != term)
-
-    def fold(self, operand: int, strides: Sequence[int]) -> tuple[Shape, Shape]:
-        """The shape and strides of an operand's view that has one axis for each of its labels."""
-        term = self.network.inputs[operand]
-        merged = dict.fromkeys(term, 0)
-        for label, stride in zip(self.axes[operand], strides):
-            if label != BROADCAST:
-                merged[label] += stride
-        return tuple(self.network.sizes[label] for label in term), tuple(merged.values())
 
 
 @dataclass(frozen=True)
@@ -92,6 +84,16 @@ def build_expression(subscripts: str | Subscripts, shapes: Sequence[Shape]) -> E
         raise InputError(f"the result would have {len(output)} axes; NumPy allows {_MAX_AXES}")
     network = Network(inputs, output, tuple(sizes.values()))
     return Expression(network, tuple(sizes), tuple(shapes), axes)
+
+
+def fold(axes: Term, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """The shape and strides of the view of an operand that has one axis for each of its labels."""
+    extents: dict[int, int] = {}
+    merged: dict[int, int] = {}
+    for label, extent, stride in zip(axes, shape, strides):
+        if label != BROADCAST:
+            extents[label], merged[label] = extent, merged.get(label, 0) + stride
+    return tuple(extents.values()), tuple(merged.values())
 
 
 def volume(term: Sequence[int], sizes: Sequence[int]) -> int:

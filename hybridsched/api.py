@@ -1,0 +1,199 @@
+"""The public functions that work in the caller's process."""
+
+import numbers
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybridsched.errors import InputError
+from hybridsched.model.dtypes import DType, numeric_dtype
+from hybridsched.model.network import Shape, build_expression
+from hybridsched.model.subscripts import split_arguments
+from hybridsched.planning.tree import path_from_pairs
+from hybridsched.runtime.arrays import (
+    Resident,
+    as_operand,
+    as_operands,
+    is_cupy,
+    make_resident,
+    overlaps,
+    signature,
+)
+from hybridsched.runtime.call import Call, Progress
+from hybridsched.runtime.placement import Planned
+from hybridsched.runtime.report import Report
+from hybridsched.runtime.request import Options, parse_device, parse_options
+
+_ndarray = np.ndarray
+
+
+class _Calls(dict[Hashable, Call]):
+    """Forgets the oldest beyond a limit."""
+
+    _lock = threading.Lock()
+
+    def remember(self, key: Hashable, call: Call, limit: int) -> Call:
+        with self._lock:
+            self[key] = call
+            if len(self) > limit:
+                del self[next(iter(self))]
+        return call
+
+
+_calls = _Calls()
+
+
+def contract(
+    *arguments: Any,
+    out: Any = None,
+    dtype: Any = None,
+    optimize: Any = "auto",
+    device: str = "auto",
+    memory_limit: int | str | None = None,
+) -> Any:
+    """`numpy.einsum`, on whichever device finishes first.
+
+    Give an equation and its operands, `contract("ab,bc->ac", a, b)`, or each operand followed
+    by its labels and then those of the output, `contract(a, ["i", "j"], b, ["j"], ["i"])`.
+
+    `optimize` is "auto", "greedy", "optimal", "none" or a path in opt_einsum's format. `device`
+    is "auto", "cpu" or "gpu". `memory_limit`, in bytes or like "2GiB", bounds what is allocated
+    on each device beside the operands and the result.
+
+    The result is resident if any operand is, else a CuPy array if any operand is, else NumPy's.
+    """
+    subscripts, operands = split_arguments(arguments)
+    if out is not None:
+        operands = _clear_of(out, operands)
+    operands, layout = _layout(operands, out)
+    try:
+        key = (subscripts, layout, dtype, optimize, device, memory_limit)
+        call = _calls.get(key)
+    except TypeError:  # a path as a list, or an option that is about to be refused
+        options = parse_options(dtype, optimize, device, memory_limit)
+        key = (subscripts, layout, options.dtype, options.optimize, device, options.memory_limit)
+        call = _calls.get(key)
+    if call is None:
+        options = parse_options(dtype, optimize, device, memory_limit)
+        expression = build_expression(subscripts, [each.shape for each in operands])
+        call = _calls.remember(key, Call(expression, operands, out, options), 512)
+    return call(operands, out)
+
+
+def plan(
+    *arguments: Any,
+    dtype: Any = None,
+    optimize: Any = "auto",
+    device: str = "auto",
+    memory_limit: int | str | None = None,
+) -> "Plan":
+    """Plan a contraction to inspect it or to run it many times. Takes `contract`'s arguments.
+
+    A tuple or flat list of integers in place of an operand is its shape; its dtype is then
+    `dtype`, or float64. The search for a path is longer than `contract`'s.
+    """
+    return Plan(arguments, parse_options(dtype, optimize, device, memory_limit), reused=True)
+
+
+def put(array: Any, device: str = "auto") -> Resident:
+    """A resident copy of an array, which stays on whichever device uses it.
+
+    With `device="gpu"` or `"cpu"` it goes there at once.
+    """
+    return make_resident(array, parse_device(device))
+
+
+class Plan:
+    """A path and its routes, made by `plan`. Call it with operands of the planned shapes.
+
+    Their dtypes, strides and places may differ from the planned ones: the path stays, and the
+    routes are chosen anew. The attributes and `print(plan)` describe the last run, if any.
+    """
+
+    def __init__(self, arguments: Sequence[Any], options: Options, reused: bool) -> None:
+        subscripts, values = split_arguments(arguments)
+        dtype = numeric_dtype("float64" if options.dtype is None else options.dtype, "dtype")
+        operands = [_planned(value, dtype, i) for i, value in enumerate(values)]
+        self._options = options
+        self._expression = build_expression(subscripts, [each.shape for each in operands])
+        self._call = Call(self._expression, operands, None, options, reused=reused, exact=True)
+        self._calls = _Calls({tuple(map(signature, operands)): self._call})
+
+    def __call__(self, *operands: Any, out: Any = None, progress: Progress = None) -> Any:
+        """`progress`, if given, is called with the share of the work that is done."""
+        arrays, layout = _layout(operands if out is None else _clear_of(out, operands), out)
+        call = self._calls.get(layout)
+        if call is None:
+            self._check_shapes([each.shape for each in arrays])
+            call = Call(self._expression, arrays, out, self._options, self._call.pairs, exact=True)
+            self._calls.remember(layout, call, 16)
+        self._call = call
+        return call(arrays, out, progress)
+
+    @property
+    def path(self) -> list[tuple[int, ...]]:
+        """In opt_einsum's format."""
+        return path_from_pairs(self._call.pairs)
+
+    @property
+    def multiply_adds(self) -> int:
+        """With the work that slices and tiles repeat."""
+        schedule = self._call.schedule
+        return sum(route.demand.multiply_adds for route in schedule.routes) if schedule else 0
+
+    @property
+    def peak_bytes(self) -> int:
+        """What is allocated on the fullest device, beside the operands and the result."""
+        return self._call.schedule.peak_bytes if self._call.schedule else 0
+
+    @property
+    def predicted_s(self) -> float:
+        return self._call.schedule.predicted_s if self._call.schedule else 0.0
+
+    def report(self) -> Report:
+        return self._call.report()
+
+    def __repr__(self) -> str:
+        return repr(self.report())
+
+    def _check_shapes(self, shapes: Sequence[Shape]) -> None:
+        planned = self._expression.shapes
+        if len(shapes) != len(planned):
+            raise InputError(f"the plan takes {len(planned)} operands, not {len(shapes)}")
+        for i, (shape, expected) in enumerate(zip(shapes, planned)):
+            if shape != expected:
+                raise InputError(f"operand {i} has shape {shape} but was planned as {expected}")
+
+
+def _layout(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Hashable, ...]]:
+    """The operands as arrays, and all that a route depends on. This runs in every call."""
+    layout: list[Hashable] = []
+    for each in values:
+        if type(each) is _ndarray:
+            layout.append((each.shape, each.strides, each.dtype))
+        elif type(each) is Resident or is_cupy(each):
+            layout.append(signature(each))
+        else:
+            return _layout(as_operands(values), out)
+    return values, (*layout,) if out is None else (*layout, "out", signature(out))
+
+
+def _clear_of(out: Any, values: Sequence[Any]) -> list[Any]:
+    """Check `out`, and copy the operands that writing to it would change."""
+    if not (isinstance(out, np.ndarray) or is_cupy(out)):
+        raise InputError(f"out must be a NumPy or CuPy array, not {type(out).__name__}")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise InputError("out is read-only")
+    return [each.copy() if overlaps(each, out) else each for each in as_operands(values)]
+
+
+def _planned(value: Any, dtype: DType, number: int) -> Any:
+    if not isinstance(value, tuple | list) or not all(
+        isinstance(extent, numbers.Integral) for extent in value
+    ):
+        return as_operand(value, f"operand {number}")
+    if any(extent < 0 for extent in value):
+        raise InputError(f"operand {number} has a negative extent in its shape {value}")
+    return Planned(tuple(map(int, value)), dtype)

@@ -1,0 +1,140 @@
+"""Each instruction as a function of a program's buffers."""
+
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from hybridsched.backends import host_memory
+from hybridsched.backends.cpu.blas import limited_blas
+from hybridsched.backends.cpu.permute import Permuter
+from hybridsched.backends.host_memory import Array, chunks
+from hybridsched.backends.threads import Team
+from hybridsched.model.dtypes import DType
+from hybridsched.model.program import Address, Direct, Gemm, Instruction, Loop, iterations
+
+Buffers = Sequence[Array]
+Step = Callable[[Buffers], object]
+
+_A, _B, _C = 1, 2, 3  # the places of the strides in a loop
+_DIRECT_WORK_PER_THREAD = 2**18
+_GEMM_WORK_PER_THREAD = 2**22
+_GEMM_ELEMENTS_PER_THREAD = 2**17
+_SMALL_COPY = 2**12
+_THIN = 256
+
+
+class Kernels:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.permuter = Permuter(team)
+
+    def step(self, instruction: Instruction, dtype: DType, adds: bool = False) -> Step:
+        """Only a permutation can add to its output."""
+        if isinstance(instruction.kernel, Gemm):
+            return self._gemm(instruction.kernel, instruction, dtype)
+        if isinstance(instruction.kernel, Direct):
+            return self._direct(instruction.kernel, instruction, dtype)
+        loops = instruction.kernel.kept
+        a, c = _viewer(instruction.a, loops, _A, dtype), _viewer(instruction.c, loops, _C, dtype)
+        if adds:
+            return lambda x: host_memory.copy(c(x), a(x), self._team, add=True)
+        if iterations(loops) <= _SMALL_COPY:
+            return lambda x: np.copyto(c(x), a(x))
+        return lambda x: self.permuter.copy(loops, a(x), c(x))
+
+    def _gemm(self, gemm: Gemm, instruction: Instruction, dtype: DType) -> Step:
+        m, n, k = gemm.m, gemm.n, gemm.k
+        a = _viewer(instruction.a, (*gemm.batch, m, k), _A, dtype)
+        b = _viewer(instruction.b, (*gemm.batch, k, n), _B, dtype)
+        c = _viewer(instruction.c, (*gemm.batch, m, n), _C, dtype)
+        parts = self._gemm_parts(gemm)
+        if len(parts) < 2:
+            return lambda x: np.matmul(a(x), b(x), c(x))
+
+        def shared(buffers: Buffers) -> None:
+            left, right, out = a(buffers), b(buffers), c(buffers)
+            with limited_blas(1):
+                self._team.run(lambda at: np.matmul(left[at[0]], right[at[1]], out[at[2]]), parts)
+
+        return shared
+
+    def _gemm_parts(self, gemm: Gemm) -> list[tuple[Any, Any, Any]]:
+        """Indices into a, b and c for our threads; none where BLAS's own threads do better.
+
+        Those meet at a barrier in every product, which batches and thin products cannot afford.
+        """
+        m, n, k, threads = gemm.m.extent, gemm.n.extent, gemm.k.extent, self._team.threads
+        elements = gemm.count * (m * k + k * n + m * n)
+        worth = gemm.multiply_adds // _GEMM_WORK_PER_THREAD + elements // _GEMM_ELEMENTS_PER_THREAD
+        if threads == 1 or worth < 8:
+            return []
+        wanted = min(worth // 2, 4 * threads)
+        batch = np.broadcast_to(0, [loop.extent for loop in gemm.batch])
+        if gemm.count >= 2 * threads or gemm.count % threads == 0:
+            return [(at, at, at) for at, _ in chunks(batch, -(-gemm.count // wanted))]
+        longest, whole = max(m, n), slice(None)
+        if not 1 < min(m, n) <= _THIN or k > _THIN or longest < threads * _THIN:
+            return []
+        step = max(-(-longest * gemm.count // wanted), _THIN)
+        ranges = [slice(at, at + step) for at in range(0, longest, step)]
+        if m >= n:
+            return [((*i, r), i, (*i, r)) for i in np.ndindex(batch.shape) for r in ranges]
+        return [
+            (i, (*i, whole, r), (*i, whole, r)) for i in np.ndindex(batch.shape) for r in ranges
+        ]
+
+    def _direct(self, direct: Direct, instruction: Instruction, dtype: DType) -> Step:
+        loops = direct.kept + direct.summed
+        a = _viewer(instruction.a, loops, _A, dtype)
+        b = _viewer(instruction.b, loops, _B, dtype) if direct.has_b else None
+        c = _viewer(instruction.c, direct.kept, _C, dtype)
+        letters = string.ascii_letters[: len(loops)]
+        equation = ",".join([letters] * (1 + direct.has_b)) + "->" + letters[: len(direct.kept)]
+        multiplies = direct.has_b and not direct.summed
+
+        def apply(out: Array, *operands: Array) -> None:
+            if multiplies:
+                np.multiply(operands[0], operands[1], out)
+            else:
+                np.einsum(equation, *operands, out=out)
+
+        wanted = min(direct.multiply_adds // _DIRECT_WORK_PER_THREAD, 4 * self._team.threads)
+        if wanted < 2 or not direct.kept:
+            return (lambda x: apply(c(x), a(x), b(x))) if b else (lambda x: apply(c(x), a(x)))
+        outputs = np.broadcast_to(0, [loop.extent for loop in direct.kept])
+        # Threads that share short rows would each drag the whole operand through their caches.
+        least = 512 if abs(direct.kept[-1].a) == 1 and not direct.has_b else 1
+        step = max(-(-outputs.size // wanted), least)
+        parts = [_as_slices(index) for index, _ in chunks(outputs, step)]
+
+        def shared(buffers: Buffers) -> None:
+            arrays = [view(buffers) for view in (c, a, b) if view]
+            self._team.run(lambda at: apply(*(array[at] for array in arrays)), parts)
+
+        return shared
+
+
+def _as_slices(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(slice(i, i + 1) if isinstance(i, int) else i for i in index)
+
+
+def _viewer(
+    address: Address | None, loops: Sequence[Loop], array: int, dtype: DType
+) -> Callable[[Buffers], Array]:
+    assert address is not None
+    buffer, offset = address.buffer, address.offset * dtype.itemsize
+    shape = tuple(loop.extent for loop in loops)
+    strides = tuple(loop[array] * dtype.itemsize for loop in loops)
+
+    def view(buffers: Buffers) -> Array:
+        base = buffers[buffer]
+        if base.shape == shape and base.strides == strides and base.dtype == dtype and not offset:
+            return base
+        if base.flags.forc:
+            return np.ndarray(shape, dtype, base, offset, strides)
+        return as_strided(base, shape, strides)
+
+    return view

@@ -1,0 +1,1 @@
+"""Programs on NVIDIA GPUs. Importing `cuda`, `transfers`, `programs` or `engine` imports CuPy."""

@@ -1,0 +1,89 @@
+"""One GPU's streams, handles, kernels and memory."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime
+
+from hybridsched.backends.gpu import cublas, tables
+from hybridsched.errors import MemoryLimitError
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape
+
+
+class Lane:
+    """A stream with the cuBLAS handle that runs on it."""
+
+    def __init__(self, workspace: Any) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.handle = cublas.create_handle(self.stream.ptr, workspace.ptr)
+
+
+class Card:
+    """Every run waits for its streams before it returns, so memory is only freed when idle."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        with self.current():
+            self._properties = runtime.getDeviceProperties(index)
+            self.multiprocessors = self._properties["multiProcessorCount"]
+            # Graphs recorded on one lane replay on the other, so the two can share a workspace.
+            self._workspace = cupy.cuda.Memory(cublas.WORKSPACE_BYTES)
+            self.compute = Lane(self._workspace)
+            self.recording = Lane(self._workspace)
+        self.launching = threading.Lock()
+        self.kernels = functools.cache(self._compile)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        before = runtime.getDevice()
+        runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            if before != self.index:
+                runtime.setDevice(before)
+
+    def allocate(self, nbytes: int) -> Any:
+        """CuPy's pool keeps blocks by stream, so no kernel of the caller still reads these."""
+        try:
+            with self.compute.stream:
+                return cupy.cuda.alloc(nbytes)
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise MemoryLimitError(
+                f"GPU {self.index} could not allocate {nbytes:,} bytes, with "
+                f"{runtime.memGetInfo()[0]:,} free; pass a smaller memory_limit"
+            ) from None
+
+    def free_bytes(self) -> int:
+        with self.current():
+            pool = cupy.get_default_memory_pool()
+            free = runtime.memGetInfo()[0] + pool.free_bytes()
+            return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+    def describe(self) -> tuple[str, int]:
+        """The model and its total memory."""
+        return self._properties["name"].decode(), self._properties["totalGlobalMem"]
+
+    def check(self) -> None:
+        """Raises if kernels cannot be compiled and loaded, as when NVRTC is missing."""
+        with self.current():
+            self.kernels(cupy.dtype("float64"))
+
+    def _compile(self, dtype: DType) -> dict[str, Any]:
+        module = cupy.RawModule(code=tables.render(dtype), options=("--std=c++17",))
+        return {name: module.get_function(name) for name in ("direct", "permute")}
+
+
+def new_event(stream: Any) -> Any:
+    event = cupy.cuda.Event(disable_timing=True)
+    event.record(stream)
+    return event
+
+
+def array_at(memory: Any, shape: Shape, dtype: DType, strides: Shape | None = None) -> Any:
+    return cupy.ndarray(shape, dtype, memory, strides)

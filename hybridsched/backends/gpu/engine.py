@@ -1,0 +1,263 @@
+"""Runs routines on one GPU, copying the next piece in and the last one out while one computes."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from hybridsched.backends.gpu import transfers
+from hybridsched.backends.gpu.cuda import Card, array_at, new_event
+from hybridsched.backends.gpu.programs import LoadedProgram
+from hybridsched.backends.host_memory import Array
+from hybridsched.errors import MemoryLimitError
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape
+from hybridsched.model.routine import Piece, Region, Routine, count_pieces, lengths, pieces
+
+OnPiece = Callable[[], None] | None
+
+
+class GpuEngine:
+    def __init__(self, index: int, staging_threads: int) -> None:
+        self.card = Card(index)
+        with self.card.current():
+            self.transfers = transfers.Transfers(self.card, staging_threads)
+        self.downloader = ThreadPoolExecutor(2, "hybridsched-tiles", runtime.setDevice, (index,))
+        self.prepare = functools.lru_cache(maxsize=256)(functools.partial(LoadedRoutine, self))
+        self._admission = threading.Condition()
+        self._admitted_bytes = 0
+
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        """An array that only we will use."""
+        with self.card.current():
+            return array_at(self.card.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def empty_for_caller(self, shape: Shape, dtype: DType) -> Any:
+        """An array of the caller's stream, whose earlier work is waited for."""
+        with self.card.current():
+            cupy.cuda.get_current_stream().synchronize()
+            try:
+                return cupy.empty(shape, dtype)
+            except cupy.cuda.memory.OutOfMemoryError as error:
+                raise MemoryLimitError(f"no room for the result on the GPU: {error}") from None
+
+    def wait_for_caller(self) -> None:
+        with self.card.current():
+            cupy.cuda.get_current_stream().synchronize()
+
+    def upload(self, host: Array, array: Any) -> None:
+        """Fill a GPU array of the same shape."""
+        if not array.flags.c_contiguous:
+            dense = self.empty(array.shape, array.dtype)
+            self.upload(host, dense)
+            self._copy_within(array, dense)
+        elif host.size:
+            with self.card.current():
+                self.transfers.upload(host, array.data.ptr, array.dtype)
+                self.transfers.uploaded().synchronize()
+
+    def download(self, array: Any, host: Array) -> None:
+        """Fill a host array of the same shape."""
+        if not array.flags.c_contiguous:
+            dense = self.empty(array.shape, array.dtype)
+            self._copy_within(dense, array)
+            array = dense
+        if host.size:
+            with self.card.current():
+                self.transfers.download(host, array.data.ptr, array.dtype)
+
+    def clone(self, array: Any) -> Any:
+        copy = self.empty(array.shape, array.dtype)
+        self._copy_within(copy, array)
+        return copy
+
+    def pin(self, address: int, nbytes: int) -> Callable[[], None] | None:
+        with self.card.current():
+            return transfers.pin(address, nbytes)
+
+    def is_pinned(self, host: Array) -> bool:
+        with self.card.current():
+            return transfers.is_pinned(host)
+
+    @contextlib.contextmanager
+    def admit(self, nbytes: int, limit_bytes: int) -> Iterator[None]:
+        """Runs on several threads overlap only while their workspaces fit the limit together."""
+        with self._admission:
+            while self._admitted_bytes and self._admitted_bytes + nbytes > limit_bytes:
+                self._admission.wait()
+            self._admitted_bytes += nbytes
+        try:
+            yield
+        finally:
+            with self._admission:
+                self._admitted_bytes -= nbytes
+                self._admission.notify_all()
+
+    def _copy_within(self, to: Any, source: Any) -> None:
+        with self.card.current(), self.card.compute.stream as stream:
+            cupy.copyto(to, source, casting="unsafe")
+            stream.synchronize()
+
+
+class LoadedRoutine:
+    """Called with the operands and then the output, each a NumPy array or one on this GPU."""
+
+    def __init__(self, engine: GpuEngine, routine: Routine) -> None:
+        self.engine, self.routine = engine, routine
+        arrays = len(routine.terms)
+        with engine.card.current():
+            self.programs = {
+                extents: LoadedProgram(engine.card, program, arrays + 1)
+                for extents, program in routine.programs.items()
+            }
+        staged = {*routine.packed, *routine.buffers}
+        self.in_place = [i for i in range(arrays) if i not in staged]
+        self.offsets = np.zeros(arrays + 1, np.int64)
+        self.offsets[list(routine.packed)] = list(routine.packed.values())
+        self._only = None if staged or routine.cuts else self.programs[()]
+
+    def __call__(self, arrays: Sequence[Any], on_piece: OnPiece) -> None:
+        card = self.engine.card
+        with card.current():
+            nbytes = self.routine.workspace_bytes
+            workspace = card.allocate(nbytes) if nbytes else None
+            if self._only is None:
+                _Pipeline(self, arrays, workspace).run(on_piece)
+                return
+            pointers = [array.data.ptr for array in arrays]
+            pointers.append(workspace.ptr if workspace is not None else 0)
+            try:
+                self._only.launch(np.array(pointers, np.int64), False)
+            finally:
+                card.compute.stream.synchronize()
+        if on_piece:
+            on_piece()
+
+
+class _Pipeline:
+    """One run. The host keeps two pieces ahead of the GPU, which is what two copies allow."""
+
+    def __init__(self, loaded: LoadedRoutine, arrays: Sequence[Any], workspace: Any) -> None:
+        self._engine, self._routine, self._programs = loaded.engine, loaded.routine, loaded.programs
+        self._arrays, self._workspace = arrays, workspace
+        self._stream = loaded.engine.card.compute.stream
+        self._base = workspace.ptr if workspace is not None else 0
+        self._pointers = loaded.offsets + self._base
+        if loaded.in_place:
+            self._pointers[loaded.in_place] = [arrays[i].data.ptr for i in loaded.in_place]
+        self._origins = self._pointers.copy()
+        self._regions: dict[int, Region] = {}
+        self._turns = dict.fromkeys(self._routine.buffers, -1)
+        self._computing: deque[Any] = deque()
+        self._leaving: deque[Future[None]] = deque()
+
+    def run(self, on_piece: OnPiece) -> None:
+        try:
+            self._run(on_piece)
+        except BaseException:
+            # Nothing may still use the workspace or the caller's arrays when they are let go.
+            for download in self._leaving:
+                download.exception()
+            self._stream.synchronize()
+            self._engine.transfers.drain()
+            raise
+
+    def _run(self, on_piece: OnPiece) -> None:
+        routine, output = self._routine, self._routine.output
+        changing = sorted({*routine.cut_arrays, *routine.buffers} - {output})
+        slices = count_pieces([cut for cut in routine.cuts if cut.label not in routine.terms[-1]])
+        last = count_pieces(routine.cuts) - 1
+        uploading = self._upload_packed()
+        for number, piece in enumerate(pieces(routine.cuts)):
+            if len(self._computing) == 2:
+                self._computing.popleft().synchronize()
+            for array in changing:
+                if self._advance(array, piece) and array in routine.buffers:
+                    uploading |= self._load(array)
+            if uploading:
+                self._stream.wait_event(self._engine.transfers.uploaded())
+                uploading = False
+            if self._advance(output, piece) and len(self._leaving) == 2:
+                self._leaving.popleft().result()
+            self._programs[lengths(piece)].launch(self._pointers, number % slices > 0)
+            self._computing.append(new_event(self._stream))
+            if output in routine.buffers and (number + 1) % slices == 0:
+                self._store(number == last)
+            if on_piece:
+                on_piece()
+        self._stream.synchronize()
+        for download in self._leaving:
+            download.result()
+
+    def _upload_packed(self) -> bool:
+        packed, dtype = self._routine.packed, self._routine.dtype
+        if packed:
+            first, last = min(packed), max(packed)
+            nbytes = packed[last] - packed[first] + self._arrays[last].size * dtype.itemsize
+            arrays = [self._arrays[i] for i in packed]
+            self._engine.transfers.upload_packed(arrays, self._base + packed[first], nbytes, dtype)
+        return bool(packed)
+
+    def _advance(self, array: int, piece: Piece) -> bool:
+        """Point at the piece's part of an array; False if that is the part of the piece before."""
+        routine = self._routine
+        region = routine.region(array, piece)
+        if self._regions.get(array) == region:
+            return False
+        self._regions[array] = region
+        if buffer := routine.buffers.get(array):
+            self._turns[array] += 1
+            self._pointers[array] = self._base + buffer.address(self._turns[array])
+            return True
+        whole, offset = self._arrays[array], 0
+        if array in routine.packed:
+            for part, extent in zip(region, whole.shape):
+                offset = offset * extent + (part.start or 0)
+            offset *= routine.dtype.itemsize
+        else:
+            offset = sum((part.start or 0) * stride for part, stride in zip(region, whole.strides))
+        self._pointers[array] = self._origins[array] + offset
+        return True
+
+    def _part(self, array: int) -> Any:
+        part = self._arrays[array][(*self._regions[array], ...)]
+        return part.transpose(self._routine.buffers[array].order)
+
+    def _room(self, array: int, shape: Shape) -> Any:
+        offset = int(self._pointers[array]) - self._base
+        return array_at(self._workspace + offset, shape, self._routine.dtype)
+
+    def _load(self, array: int) -> bool:
+        """True if the part comes from the host, False if it is a cast on the GPU."""
+        part = self._part(array)
+        if isinstance(part, np.ndarray):
+            self._engine.transfers.upload(part, int(self._pointers[array]), self._routine.dtype)
+            return True
+        with self._stream:
+            cupy.copyto(self._room(array, part.shape), part, casting="unsafe")
+        return False
+
+    def _store(self, is_last: bool) -> None:
+        output, computed = self._routine.output, self._computing[-1]
+        part, address = self._part(output), int(self._pointers[output])
+        if not isinstance(part, np.ndarray):
+            with self._stream:
+                cupy.copyto(part, self._room(output, part.shape), casting="unsafe")
+            return
+
+        def download() -> None:
+            computed.synchronize()
+            self._engine.transfers.download(part, address, self._routine.dtype)
+
+        if is_last:
+            download()
+        else:
+            self._leaving.append(self._engine.downloader.submit(download))

@@ -1,0 +1,207 @@
+// The two kernels beside cuBLAS. Neither is specialised for shapes: both read their loops from a
+// table of 64-bit words that tables.py writes, so a dtype is compiled once for all contractions.
+// The table starts with the address of each buffer. VALUE and SUM are defined by the caller.
+
+typedef long long i64;
+
+const int THREADS = 256;
+const int TERM_BATCH = 1024;
+const int PER_THREAD = 4;  // elements of a permutation's tile
+
+template <typename Real>
+struct alignas(2 * sizeof(Real)) Complex {
+    Real re, im;
+};
+
+template <typename Real>
+__device__ inline Complex<Real> operator+(Complex<Real> x, Complex<Real> y) {
+    return {x.re + y.re, x.im + y.im};
+}
+
+template <typename Real>
+__device__ inline Complex<Real> operator*(Complex<Real> x, Complex<Real> y) {
+    return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re};
+}
+
+struct Truth {
+    unsigned char value;
+};
+
+__device__ inline Truth operator+(Truth x, Truth y) { return {(unsigned char)(x.value || y.value)}; }
+__device__ inline Truth operator*(Truth x, Truth y) { return {(unsigned char)(x.value && y.value)}; }
+
+typedef VALUE Value;
+typedef SUM Sum;  // narrow integers are summed as unsigned ints, which wrap exactly as they would
+
+struct Address {
+    i64 buffer, offset;
+
+    __device__ Value* in(const i64* table) const { return (Value*)table[buffer] + offset; }
+};
+
+struct Loop {
+    i64 extent, a, b, c;
+};
+
+struct Offsets {
+    i64 a, b, c;
+};
+
+// Loops are innermost first. Division is the cost here, and takes four times as long on 64 bits.
+__device__ inline Offsets locate(i64 index, const Loop* loops, int count) {
+    Offsets at = {0, 0, 0};
+    for (int i = 0; i < count; ++i) {
+        const Loop loop = loops[i];
+        i64 rest = 0;
+        if (i + 1 < count) {
+            const bool narrow = ((index | loop.extent) >> 32) == 0;
+            rest = narrow ? (i64)((unsigned)index / (unsigned)loop.extent) : index / loop.extent;
+        }
+        const i64 position = index - rest * loop.extent;
+        at.a += position * loop.a;
+        at.b += position * loop.b;
+        at.c += position * loop.c;
+        index = rest;
+    }
+    return at;
+}
+
+struct Step {
+    Address a, b, c;
+    i64 has_b, outputs, terms;
+    i64 splits, terms_per_split;
+    i64 lane_bits;     // 2^lane_bits threads share the sum of one output
+    i64 lanes_inside;  // whether those threads are neighbours
+    i64 first_block, kept, summed;
+    // followed by the kept loops, then the summed ones
+};
+
+// table[index] is the place of the step; if the launch is shared, there is one for each block.
+extern "C" __global__ void __launch_bounds__(THREADS)
+direct(const i64* __restrict__ table, i64 index, int shared, int accumulate) {
+    __shared__ i64 term_a[TERM_BATCH], term_b[TERM_BATCH];
+    __shared__ Sum partial[THREADS];
+
+    const Step& step = *(const Step*)(table + table[index + (shared ? blockIdx.x : 0)]);
+    const Loop* kept = (const Loop*)(&step + 1);
+    const Loop* summed = kept + step.kept;
+    const int thread = threadIdx.x, lane_bits = step.lane_bits;
+    const int lanes = 1 << lane_bits, slots = THREADS >> lane_bits;
+    const int lane = step.lanes_inside ? thread & (lanes - 1) : thread / slots;
+    const int slot = step.lanes_inside ? thread >> lane_bits : thread & (slots - 1);
+
+    const unsigned block = blockIdx.x - (unsigned)step.first_block;
+    const unsigned split = block % (unsigned)step.splits;
+    const i64 output = (i64)(block / (unsigned)step.splits) * slots + slot;
+    const bool active = output < step.outputs, has_b = step.has_b;
+    const Offsets at = locate(active ? output : 0, kept, step.kept);
+    const Value* a = step.a.in(table) + at.a;
+    const Value* b = step.b.in(table) + at.b;
+    const i64 begin = split * step.terms_per_split;
+    const i64 end = min(begin + step.terms_per_split, step.terms);
+
+    Sum sum = {};
+    if (step.summed <= 1) {
+        const i64 stride_a = step.summed ? summed->a : 0, stride_b = step.summed ? summed->b : 0;
+        if (active && has_b) {
+#pragma unroll 4
+            for (i64 k = begin + lane; k < end; k += lanes)
+                sum = sum + (Sum)a[k * stride_a] * (Sum)b[k * stride_b];
+        } else if (active) {
+#pragma unroll 4
+            for (i64 k = begin + lane; k < end; k += lanes) sum = sum + (Sum)a[k * stride_a];
+        }
+    } else {
+        // The block locates a batch of terms once, for all its outputs.
+        for (i64 first = begin; first < end; first += TERM_BATCH) {
+            const int count = min((i64)TERM_BATCH, end - first);
+            __syncthreads();
+            for (int k = thread; k < count; k += THREADS) {
+                const Offsets term = locate(first + k, summed, step.summed);
+                term_a[k] = term.a;
+                term_b[k] = term.b;
+            }
+            __syncthreads();
+            if (active && has_b) {
+#pragma unroll 4
+                for (int k = lane; k < count; k += lanes)
+                    sum = sum + (Sum)a[term_a[k]] * (Sum)b[term_b[k]];
+            } else if (active) {
+#pragma unroll 4
+                for (int k = lane; k < count; k += lanes) sum = sum + (Sum)a[term_a[k]];
+            }
+        }
+    }
+
+    const int pitch = step.lanes_inside ? 1 : slots;
+    for (int half = lanes / 2; half > 0; half /= 2) {
+        if (lane >= half && lane < 2 * half) partial[thread] = sum;
+        __syncthreads();
+        if (lane < half) sum = sum + partial[thread + half * pitch];
+    }
+    if (active && lane == 0) {
+        Value* c = step.c.in(table) + at.c + split * step.outputs;
+        *c = (Value)(accumulate ? (Sum)*c + sum : sum);
+    }
+}
+
+struct TileLoop {
+    i64 divisor, count, extent, last_start, a, c;
+};
+
+struct Permutation {
+    Address a, c;
+    i64 tiles, size, loops;
+    // followed by the loops over tiles, then three lists with a word for each element of a tile:
+    // where it is read, in reading order; where it is written and its place in the reading
+    // order, both in writing order
+};
+
+__device__ inline int unconflicted(int place) { return place + (place >> 5); }
+
+// Each block keeps a tile's offsets in registers and moves many tiles through shared memory.
+extern "C" __global__ void __launch_bounds__(THREADS)
+permute(const i64* __restrict__ table, i64 index) {
+    __shared__ Value tile[THREADS * PER_THREAD + THREADS * PER_THREAD / 32];
+
+    const Permutation& job = *(const Permutation*)(table + index);
+    const TileLoop* loops = (const TileLoop*)(&job + 1);
+    const i64* lists = (const i64*)(loops + job.loops);
+    const int size = job.size, thread = threadIdx.x, lane = thread & 31;
+    const Value* __restrict__ source = job.a.in(table);
+    Value* __restrict__ destination = job.c.in(table);
+
+    i64 reads[PER_THREAD], writes[PER_THREAD];
+    int places[PER_THREAD];
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; ++i) {
+        const int element = min(thread + i * THREADS, size - 1);
+        reads[i] = lists[element];
+        writes[i] = lists[size + element];
+        places[i] = unconflicted(lists[2 * size + element]);
+    }
+    // Each lane of a warp works out one loop's share of a tile's origin.
+    TileLoop mine = {1, 1, 0, 0, 0, 0};
+    if (lane < job.loops) mine = loops[lane];
+
+    for (i64 number = blockIdx.x; number < job.tiles; number += gridDim.x) {
+        const unsigned position = (unsigned)number / (unsigned)mine.divisor % (unsigned)mine.count;
+        const i64 start = min((i64)position * mine.extent, mine.last_start);
+        i64 from = start * mine.a, to = start * mine.c;
+#pragma unroll
+        for (int mask = 16; mask > 0; mask /= 2) {
+            from += __shfl_xor_sync(0xffffffffu, from, mask);
+            to += __shfl_xor_sync(0xffffffffu, to, mask);
+        }
+        Value values[PER_THREAD];
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; ++i) values[i] = source[from + reads[i]];
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; ++i) tile[unconflicted(thread + i * THREADS)] = values[i];
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; ++i)
+            if (thread + i * THREADS < size) destination[to + writes[i]] = tile[places[i]];
+    }
+}

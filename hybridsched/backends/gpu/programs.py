@@ -1,0 +1,117 @@
+"""A program loaded on a GPU: launched kernel by kernel at first, then replayed as a CUDA graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from hybridsched.backends.gpu import cublas
+from hybridsched.backends.gpu.cuda import Card, Lane
+from hybridsched.backends.gpu.tables import THREADS, Launch, Table
+from hybridsched.model.program import Gemm, Instruction, Permute, Program
+
+Pointers = NDArray[np.int64]
+_Step = Callable[[Lane, list[int], bool], None]
+
+_LEAST_GRAPH_LAUNCHES = 3
+_MOST_GRAPHS = 16
+_PERMUTE_BLOCKS_PER_MULTIPROCESSOR = 16
+
+
+class LoadedProgram:
+    """Our kernels look their buffers up in the table; only cuBLAS has addresses built in."""
+
+    def __init__(self, card: Card, program: Program, buffers: int) -> None:
+        self._card, self._dtype = card, program.dtype
+        table = Table(buffers)
+        self._steps: list[_Step] = []
+        built_in: set[int] = set()
+        for launch in program.launches:
+            first = launch[0]
+            if isinstance(first.kernel, Gemm):
+                self._steps.append(self._gemm(first.kernel, first))
+                built_in.update(each.buffer for each in (first.a, first.b, first.c) if each)
+            elif isinstance(first.kernel, Permute):
+                blocks = card.multiprocessors * _PERMUTE_BLOCKS_PER_MULTIPROCESSOR
+                self._steps.append(self._kernel(table.add_permute(first, blocks)))
+            else:
+                self._steps.append(self._kernel(table.add_direct(launch)))
+        self._built_in = sorted(built_in)
+        self._graphs: dict[tuple[int, ...], Any] = {}
+        self._in_table = b""
+        self._table = None
+        if len(table.words) > buffers:
+            self._table = card.allocate(8 * len(table.words))
+            self._write(np.array(table.words, np.int64))
+
+    def launch(self, pointers: Pointers, accumulate: bool) -> None:
+        """Queue one run on the compute stream."""
+        addresses = pointers.tolist()
+        with self._card.launching:
+            if self._table is not None and self._in_table != (packed := pointers.tobytes()):
+                self._write(pointers)
+                self._in_table = packed
+            graph = None
+            if len(self._steps) >= _LEAST_GRAPH_LAUNCHES:
+                graph = self._graph(addresses, accumulate)
+            if graph is None:
+                self._queue(self._card.compute, addresses, accumulate)
+            else:
+                graph.launch(self._card.compute.stream)
+
+    def _write(self, words: Pointers) -> None:
+        """The driver has taken pageable memory by the time that the call returns."""
+        assert self._table is not None
+        to, stream = self._table.ptr, self._card.compute.stream.ptr
+        runtime.memcpyAsync(to, words.ctypes.data, words.nbytes, runtime.memcpyHostToDevice, stream)
+
+    def _queue(self, lane: Lane, addresses: list[int], accumulate: bool) -> None:
+        last = self._steps[-1]
+        for step in self._steps:
+            step(lane, addresses, accumulate and step is last)
+
+    def _graph(self, addresses: list[int], accumulate: bool) -> Any:
+        """Record only when the same addresses come a second time: it costs several runs."""
+        key = (accumulate, *[addresses[buffer] for buffer in self._built_in])
+        if key not in self._graphs:
+            if len(self._graphs) >= _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[key] = None
+        elif self._graphs[key] is None:
+            self._graphs[key] = self._record(addresses, accumulate)
+        return self._graphs[key]
+
+    def _record(self, addresses: list[int], accumulate: bool) -> Any:
+        """None if another thread spoilt the capture, as a device-wide synchronisation does."""
+        lane = self._card.recording
+        lane.stream.begin_capture(runtime.streamCaptureModeRelaxed)
+        try:
+            try:
+                self._queue(lane, addresses, accumulate)
+            finally:
+                graph = lane.stream.end_capture()
+        except runtime.CUDARuntimeError:
+            return None
+        return graph
+
+    def _gemm(self, gemm: Gemm, instruction: Instruction) -> _Step:
+        product, size = cublas.product(gemm, self._dtype), self._dtype.itemsize
+        assert instruction.b is not None
+        (a, at_a), (b, at_b), (c, at_c) = instruction.a, instruction.b, instruction.c
+        at_a, at_b, at_c = at_a * size, at_b * size, at_c * size
+        return lambda lane, x, add: product(lane.handle, x[a] + at_a, x[b] + at_b, x[c] + at_c, add)
+
+    def _kernel(self, launch: Launch) -> _Step:
+        kernel = self._card.kernels(self._dtype)[launch.kernel]
+
+        def step(lane: Lane, _: list[int], accumulate: bool) -> None:
+            assert self._table is not None
+            arguments: tuple[Any, ...] = (np.uint64(self._table.ptr), np.int64(launch.index))
+            if launch.kernel == "direct":
+                arguments += (np.int32(launch.shared), np.int32(accumulate))
+            with lane.stream:
+                kernel((launch.blocks,), (THREADS,), arguments)
+
+        return step

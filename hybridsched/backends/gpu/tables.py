@@ -1,0 +1,104 @@
+"""The source of our kernels and the tables that drive them. Needs no CuPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Literal
+
+import numpy as np
+
+from hybridsched.backends.tiles import tile
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import dense_strides
+from hybridsched.model.program import Direct, Instruction, iterations
+
+THREADS = 256
+_TILE_ELEMENTS = 4 * THREADS
+_BUSY_THREADS = 2**16
+
+_REALS = {4: "float", 8: "double"}
+_INTEGERS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
+
+
+def render(dtype: DType) -> str:
+    if dtype.kind in "iu":
+        value, total = _INTEGERS[dtype.itemsize], _INTEGERS[max(dtype.itemsize, 4)]
+    elif dtype.kind == "c":
+        value = total = f"Complex<{_REALS[dtype.itemsize // 2]}>"
+    else:
+        value = total = "Truth" if dtype.kind == "b" else _REALS[dtype.itemsize]
+    body = resources.files(__package__).joinpath("kernels.cu").read_text(encoding="utf-8")
+    return f"#define VALUE {value}\n#define SUM {total}\n{body}"
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Literal["direct", "permute"]
+    blocks: int
+    index: int
+    shared: bool = False
+
+
+class Table:
+    """One program's words, laid out as the structs of kernels.cu."""
+
+    def __init__(self, buffers: int) -> None:
+        self.words = [0] * buffers
+
+    def add_direct(self, instructions: Sequence[Instruction]) -> Launch:
+        places: list[int] = []
+        blocks, shared = 0, len(instructions) > 1
+        for each in instructions:
+            kernel = each.kernel
+            assert isinstance(kernel, Direct)
+            outputs, terms = iterations(kernel.kept), iterations(kernel.summed)
+            lanes, inside = _lanes(kernel)
+            count = -(-outputs // (THREADS // lanes)) * kernel.splits
+            places += [len(self.words)] * (count if shared else 1)
+            self.words += [*each.a, *(each.b or each.a), *each.c, kernel.has_b, outputs, terms]
+            self.words += [kernel.splits, -(-terms // kernel.splits), lanes.bit_length() - 1]
+            self.words += [inside, blocks, len(kernel.kept), len(kernel.summed)]
+            for loop in (*kernel.kept[::-1], *kernel.summed[::-1]):
+                self.words += loop
+            blocks += count
+        self.words += places
+        return Launch("direct", blocks, len(self.words) - len(places), shared)
+
+    def add_permute(self, instruction: Instruction, most_blocks: int) -> Launch:
+        assert hasattr(instruction.kernel, "kept")
+        loops = instruction.kernel.kept
+        tiling = tile(loops, _TILE_ELEMENTS)
+        outer, tiles = [], 1
+        for loop, extent, count in reversed(list(zip(loops, tiling.extents, tiling.counts))):
+            if count > 1:
+                outer.append((tiles, count, extent, loop.extent - extent, loop.a, loop.c))
+                tiles *= count
+        reading, writing = tiling.read_order, tiling.write_order
+        in_tile = dict(zip(reading, dense_strides([tiling.extents[i] for i in reading])))
+        lists = (
+            tiling.offsets(reading, [loop.a for loop in loops]),
+            tiling.offsets(writing, [loop.c for loop in loops]),
+            tiling.offsets(writing, [in_tile[i] for i in range(len(loops))]),
+        )
+        index = len(self.words)
+        self.words += [*instruction.a, *instruction.c, tiles, tiling.size, len(outer)]
+        self.words += [word for loop in outer for word in loop] + np.concatenate(lists).tolist()
+        return Launch("permute", min(tiles, most_blocks), index)
+
+
+def _lanes(kernel: Direct) -> tuple[int, bool]:
+    """How many threads share one sum, and whether they are neighbours, so that reads coalesce."""
+    outputs, terms = iterations(kernel.kept), iterations(kernel.summed) // kernel.splits
+    if terms < 8:
+        return 1, False
+    inside = outputs == 1
+    if not inside:
+        along, across = kernel.summed[-1], kernel.kept[-1]
+        inside = max(abs(along.a), abs(along.b)) < max(abs(across.a), abs(across.b))
+    lanes = 1
+    while lanes < THREADS and 4 * lanes <= terms:
+        idle = outputs * kernel.splits * lanes < _BUSY_THREADS
+        if not (idle or (inside and lanes < 32)):
+            break
+        lanes *= 2
+    return lanes, inside

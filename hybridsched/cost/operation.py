@@ -1,0 +1,95 @@
+"""The one kind of thing that the scheduler knows: an operation, and tasks that apply one."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from hybridsched.cost.profile import Device
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape
+from hybridsched.model.routine import Region, Routine
+
+HOST = "host"
+ON_HOST = frozenset({HOST})
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Where and how an input lies in memory, or how an output must."""
+
+    dtype: DType
+    strides: Shape | None
+    """In elements; None where they are no whole number of elements."""
+    homes: frozenset[str] = ON_HOST
+    """`HOST` and the names of the GPUs that have it."""
+    pinned: bool = False
+    resident: bool = False
+    """Whether it stays on the device that uses it or makes it."""
+    detour_s: float = 0.0
+    """The copy between its GPU and the host, for any other device, when the host lacks it."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a task asks of a device. Copies overlap compute, so `total_s` may be below the sum."""
+
+    total_s: float
+    compute_s: float
+    transfer_s: float
+    bytes_in: int
+    bytes_out: int
+    workspace_bytes: int
+    pieces: int
+    multiply_adds: int
+
+
+class Operation(Protocol):
+    """Both methods raise `MemoryLimitError` or `DeviceError` if the device cannot do the work.
+
+    `arrays` are the inputs and then the output.
+    """
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def demand(self, device: Device, arrays: tuple[Operand, ...]) -> Demand: ...
+
+    def routine(self, device: Device, arrays: tuple[Operand, ...]) -> Routine: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    """An operation on regions of a graph's arrays, which makes one region of another."""
+
+    name: str
+    operation: Operation
+    sources: tuple[int, ...]
+    regions: tuple[Region | None, ...]
+    """For each source; None for the whole of it."""
+    target: int
+    region: Region
+    is_partial: bool
+    """Whether other tasks add to the same region."""
+    arrays: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Tasks in an order that can run. The operands are the first arrays."""
+
+    tasks: tuple[Task, ...]
+    shapes: dict[int, Shape]
+    """Of every target."""
+    dtype: DType
+    host_bytes: int
+    """The intermediates and partial sums that wait in host memory between tasks."""
+
+    @property
+    def result(self) -> int:
+        return self.tasks[-1].target
+
+    def producers(self) -> dict[int, list[int]]:
+        """For each target, the numbers of the tasks that make it."""
+        made: dict[int, list[int]] = {}
+        for number, task in enumerate(self.tasks):
+            made.setdefault(task.target, []).append(number)
+        return made

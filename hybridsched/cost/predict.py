@@ -1,0 +1,86 @@
+"""Predicted times of kernels, programs and pipelines."""
+
+from collections.abc import Sequence
+
+from hybridsched.cost.profile import Profile
+from hybridsched.model.dtypes import DType
+from hybridsched.model.program import Direct, Gemm, Instruction, Kernel, Loop, Program, iterations
+
+# The extents of m or n, and of k, at which a product runs at half its rate: about the
+# register tile of a CPU's BLAS, and a quarter of cuBLAS's block tile.
+_HALF_RATE_EXTENTS = {"cpu": (8, 4), "gpu": (24, 8)}
+# What each product of a batch costs however small it is.
+_PER_MATRIX_S = {"cpu": 6e-8, "gpu": 2e-9}
+# What each run of an innermost loop costs NumPy's iterator, in multiply-adds.
+_CPU_INNER_LOOP_COST = 16
+
+DTYPE_NAMES = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}
+"""By `dtype.char`, since `dtype.name` takes microseconds."""
+
+
+def kernel_s(kernel: Kernel, dtype: DType, profile: Profile) -> float:
+    if isinstance(kernel, Gemm):
+        return _gemm_s(kernel, dtype, profile)
+    if isinstance(kernel, Direct):
+        return _direct_s(kernel, dtype, profile)
+    return profile.permute(2 * iterations(kernel.kept) * dtype.itemsize)
+
+
+def launch_shares_s(launch: Sequence[Instruction], dtype: DType, profile: Profile) -> list[float]:
+    """Each instruction's share of a launch's time: together they pay one latency."""
+    saved_s = profile.direct.latency_s * (1 - 1 / len(launch))
+    return [max(kernel_s(each.kernel, dtype, profile) - saved_s, 0.0) for each in launch]
+
+
+def program_s(program: Program, profile: Profile) -> float:
+    return sum(sum(launch_shares_s(each, program.dtype, profile)) for each in program.launches)
+
+
+def multiply_add_rate(dtype: DType, profile: Profile) -> float:
+    name = DTYPE_NAMES.get(dtype.char)
+    return profile.gemm[name].rate if name else profile.direct.rate
+
+
+def pipeline_s(phases_s: Sequence[float], pieces: int, both_ways_s: float) -> float:
+    """Copy in, compute and copy out overlap, except while the pipeline fills and drains."""
+    longest_s = max(*phases_s, both_ways_s)
+    return longest_s + max(sum(phases_s) - longest_s, 0.0) / pieces
+
+
+def _gemm_s(gemm: Gemm, dtype: DType, profile: Profile) -> float:
+    m, n, k, count = gemm.m.extent, gemm.n.extent, gemm.k.extent, gemm.count
+    wide, deep = _HALF_RATE_EXTENTS[profile.kind]
+    curve = profile.gemm[DTYPE_NAMES[dtype.char]]
+    # A GPU takes the longest batch loop in one launch, and the others launch by launch.
+    launches = 1
+    if profile.kind == "gpu" and gemm.batch:
+        launches = count // max(loop.extent for loop in gemm.batch)
+    work = m * n * k * count / launches
+    # The curve already holds the losses of a cube of this much work; add those of the shape.
+    side = work ** (1 / 3)
+    loss = (1 + wide / m) * (1 + wide / n) * (1 + deep / k)
+    loss /= (1 + wide / side) ** 2 * (1 + deep / side)
+    elements = m * k * _span(gemm.batch, 1) + k * n * _span(gemm.batch, 2) + m * n * count
+    memory_s = elements * dtype.itemsize / profile.memory_bytes_per_s
+    # A thin product waits for memory, not for the tile that it leaves half empty.
+    arithmetic_s = launches * curve(work if min(m, n) == 1 else work * loss)
+    latency_s = launches * max(curve.latency_s, profile.launch_s if launches > 1 else 0.0)
+    return max(arithmetic_s, latency_s + memory_s) + (count - 1) * _PER_MATRIX_S[profile.kind]
+
+
+def _direct_s(direct: Direct, dtype: DType, profile: Profile) -> float:
+    outputs, loops = iterations(direct.kept), direct.kept + direct.summed
+    work = float(direct.multiply_adds)
+    if profile.kind == "gpu":
+        work += outputs * len(direct.kept) * 2  # each thread divides its way to its element
+    elif loops:
+        inner = min(loops, key=lambda loop: abs(loop.a) + abs(loop.b) + abs(loop.c))
+        work *= 1 + _CPU_INNER_LOOP_COST / inner.extent
+        work *= 1 if direct.kept else profile.threads  # threads share out kept loops only
+    elements = _span(loops, 1) + _span(loops, 2) + outputs
+    memory_s = elements * dtype.itemsize / profile.memory_bytes_per_s
+    return max(profile.direct(work), profile.direct.latency_s + memory_s)
+
+
+def _span(loops: Sequence[Loop], array: int) -> int:
+    return iterations([loop for loop in loops if loop[array]])

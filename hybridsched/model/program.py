@@ -1,0 +1,114 @@
+"""Straight-line programs over strided memory: what the planner hands to a backend."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hybridsched.model.dtypes import DType
+
+
+class Loop(NamedTuple):
+    """One loop of an instruction, with its stride in elements in each of a, b and c."""
+
+    extent: int
+    a: int
+    b: int
+    c: int
+
+
+class Address(NamedTuple):
+    """Buffers count the operands, then the output, then the arena. Offsets are in elements."""
+
+    buffer: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """c = a @ b through BLAS for every index of `batch`. The rows of c are contiguous."""
+
+    m: Loop
+    n: Loop
+    k: Loop
+    batch: tuple[Loop, ...]
+
+    @property
+    def count(self) -> int:
+        return iterations(self.batch)
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.count * self.m.extent * self.n.extent * self.k.extent
+
+
+@dataclass(frozen=True)
+class Direct:
+    """c = the sum of a * b over `summed`, element by element: any strides and any dtype."""
+
+    kept: tuple[Loop, ...]
+    summed: tuple[Loop, ...]
+    has_b: bool
+    splits: int = 1
+    """Above 1, the sum is left in this many parts, one dense copy of c after another."""
+
+    @property
+    def multiply_adds(self) -> int:
+        return iterations(self.kept) * iterations(self.summed)
+
+
+@dataclass(frozen=True)
+class Permute:
+    """c = a in another layout."""
+
+    kept: tuple[Loop, ...]
+
+
+Kernel = Gemm | Direct | Permute
+
+
+@dataclass(frozen=True)
+class Instruction:
+    kernel: Kernel
+    a: Address
+    b: Address | None
+    c: Address
+    step: int
+    """The step of the tree that it belongs to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Only the last instruction writes the output; it adds to it when the run asks for that.
+
+    A launch with several instructions holds only `Direct` ones, which are independent.
+    """
+
+    dtype: DType
+    launches: tuple[tuple[Instruction, ...], ...]
+    arena_bytes: int
+
+
+def iterations(loops: Iterable[Loop]) -> int:
+    return math.prod([loop.extent for loop in loops])
+
+
+def fuse(loops: Iterable[Loop]) -> tuple[Loop, ...]:
+    """Merge neighbours, given outermost first, that step through all three arrays as one loop."""
+    fused: list[Loop] = []
+    for loop in loops:
+        n, a, b, c = loop
+        if fused and fused[-1][1:] == (n * a, n * b, n * c):
+            fused[-1] = Loop(fused[-1].extent * n, a, b, c)
+        elif n != 1:
+            fused.append(loop)
+    return tuple(fused)
+
+
+def row_pitch(rows: int, columns: int, row_stride: int, column_stride: int) -> int | None:
+    """BLAS's leading dimension if the matrix has contiguous rows that do not overlap."""
+    if columns > 1 and column_stride != 1:
+        return None
+    if rows == 1:
+        return columns
+    return row_stride if row_stride >= columns else None

@@ -1,0 +1,120 @@
+"""A task as one device runs it: the pieces that it is cut into, and the buffers that they use."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape, Term
+from hybridsched.model.program import Program
+
+Region = tuple[slice, ...]
+Piece = tuple[slice, ...]
+"""One range for each cut."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A label taken `chunk` values at a time: tiles if it is in the output, else slices."""
+
+    label: int
+    extent: int
+    chunk: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.extent // self.chunk)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        rest = self.extent % self.chunk
+        return (self.chunk, rest) if rest else (self.chunk,)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Dense room in the workspace for one piece of an array that cannot be used where it lies."""
+
+    offset_bytes: int
+    nbytes: int
+    copies: int
+    """With two, a piece travels while the one before it computes."""
+    order: tuple[int, ...]
+    """The array's axes, outermost first."""
+
+    def address(self, turn: int) -> int:
+        return self.offset_bytes + turn % self.copies * self.nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """Arrays are numbered like a program's buffers: the operands, then the output.
+
+    The workspace starts with the arena. Cuts of the output come first, so that all the slices
+    of a tile run one after another.
+    """
+
+    dtype: DType
+    terms: tuple[Term, ...]
+    cuts: tuple[Cut, ...]
+    programs: Mapping[Shape, Program]
+    """By the lengths of a piece's ranges."""
+    buffers: Mapping[int, Buffer]
+    packed: Mapping[int, int]
+    """Byte offsets of the small operands, which travel whole and end to end in one copy."""
+    workspace_bytes: int
+
+    @property
+    def output(self) -> int:
+        return len(self.terms) - 1
+
+    @property
+    def program(self) -> Program:
+        """The program of a piece of full size."""
+        return self.programs[tuple(cut.chunk for cut in self.cuts)]
+
+    def program_for(self, piece: Piece) -> Program:
+        return self.programs[lengths(piece)]
+
+    @cached_property
+    def cut_arrays(self) -> tuple[int, ...]:
+        """The arrays of which a piece sees only a part."""
+        labels = {cut.label for cut in self.cuts}
+        return tuple(i for i, term in enumerate(self.terms) if not labels.isdisjoint(term))
+
+    def region(self, array: int, piece: Piece) -> Region:
+        return region_of(self.terms[array], self.cuts, piece)
+
+
+def count_pieces(cuts: Sequence[Cut]) -> int:
+    return math.prod(cut.count for cut in cuts)
+
+
+def pieces(cuts: Sequence[Cut]) -> Iterator[Piece]:
+    """Every piece, the last cut moving fastest."""
+    for starts in itertools.product(*(range(0, cut.extent, cut.chunk) for cut in cuts)):
+        yield tuple(slice(at, min(at + cut.chunk, cut.extent)) for at, cut in zip(starts, cuts))
+
+
+def lengths(piece: Piece) -> Shape:
+    return tuple(part.stop - part.start for part in piece)
+
+
+def region_of(term: Term, cuts: Sequence[Cut], piece: Piece) -> Region:
+    ranges = {cut.label: part for cut, part in zip(cuts, piece)}
+    return tuple(ranges.get(label, slice(None)) for label in term)
+
+
+def resized(sizes: Shape, cuts: Sequence[Cut], extents: Sequence[int]) -> Shape:
+    result = list(sizes)
+    for cut, extent in zip(cuts, extents):
+        result[cut.label] = extent
+    return tuple(result)
+
+
+def count_loads(term: Term, cuts: Sequence[Cut]) -> int:
+    """How often the part of an array that the pieces need changes as they run."""
+    depth = max((i + 1 for i, cut in enumerate(cuts) if cut.label in term), default=0)
+    return count_pieces(cuts[:depth])

@@ -1,0 +1,201 @@
+"""The operation that contracts a tree, and its routine for each device."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from hybridsched.cost.operation import HOST, Demand, Operand
+from hybridsched.cost.predict import program_s
+from hybridsched.cost.profile import Device
+from hybridsched.errors import DeviceError, MemoryLimitError
+from hybridsched.model.dtypes import DType, gpu_supports
+from hybridsched.model.network import Shape, dense_strides, volume
+from hybridsched.model.routine import Buffer, Cut, Routine, count_loads, count_pieces, resized
+from hybridsched.model.units import KIB, MIB
+from hybridsched.planning.arena import aligned, padded
+from hybridsched.planning.cutting import Cutter, Traffic, timing
+from hybridsched.planning.layouts import dense
+from hybridsched.planning.lowering import lower
+from hybridsched.planning.tree import Tree
+
+_PACKED_OPERAND_BYTES = 64 * KIB
+_PACK_BYTES = 2 * MIB
+_OVERLAP_BYTES = 4 * MIB
+# A resident operand was put there to be used again: its one upload is spread over this many uses.
+_RESIDENT_USES = 32
+_PER_OPERAND_S = 4e-7
+_CACHED_ROUTINES = 32
+
+
+@dataclass(frozen=True)
+class Contraction:
+    tree: Tree
+    sizes: Shape
+    dtype: DType
+    _compiled: dict[object, tuple[Routine, Demand]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Contraction, (self.tree, self.sizes, self.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.sizes[label] for label in self.tree.output)
+
+    def demand(self, device: Device, arrays: tuple[Operand, ...]) -> Demand:
+        return self._compile(device, arrays)[1]
+
+    def routine(self, device: Device, arrays: tuple[Operand, ...]) -> Routine:
+        return self._compile(device, arrays)[0]
+
+    def _compile(self, device: Device, arrays: tuple[Operand, ...]) -> tuple[Routine, Demand]:
+        if device.kind == "gpu" and not gpu_supports(self.dtype):
+            raise DeviceError(f"a GPU has no {self.dtype} arithmetic")
+        # Like workers share a routine, unless one of them holds an array.
+        holder = device.name if any(device.name in each.homes for each in arrays) else None
+        key = (holder, device.profile, device.memory_bytes, device.remote_bytes_per_s, arrays)
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            if len(self._compiled) >= _CACHED_ROUTINES:
+                self._compiled.clear()
+            compiled = self._compiled[key] = _Compiler(self, device, arrays).run()
+        return compiled
+
+
+class _Compiler:
+    """Decides how each array is reached, then cuts until the workspace fits the device."""
+
+    def __init__(self, work: Contraction, device: Device, arrays: tuple[Operand, ...]) -> None:
+        self._work, self._device, self._arrays = work, device, arrays
+        self._terms = work.tree.array_terms
+        self._on_gpu = device.kind == "gpu"
+        self._nbytes = [volume(term, work.sizes) * work.dtype.itemsize for term in self._terms]
+        here = device.name if self._on_gpu else HOST
+        self._local = [here in x.homes or x.resident or not self._on_gpu for x in arrays]
+        self._away = [i for i, x in enumerate(arrays) if here not in x.homes]
+        self._packed = self._choose_packed()
+        self._buffered = [
+            i
+            for i, each in enumerate(arrays)
+            if i not in self._packed
+            and not (self._local[i] and each.dtype == work.dtype and each.strides is not None)
+        ]
+
+    def run(self) -> tuple[Routine, Demand]:
+        work, device = self._work, self._device
+        traffic = [self._traffic(array) for array in self._buffered]
+        cutter = Cutter(work.tree, work.sizes, work.dtype, device.profile, traffic)
+        if self._on_gpu and sum(self._nbytes[i] for i in self._buffered) >= _OVERLAP_BYTES:
+            cutter.overlap()
+        while True:
+            routine, copied = self._build(cutter.cuts)
+            if routine.workspace_bytes <= device.memory_bytes:
+                return routine, self._demand(routine, traffic)
+            excess = min(routine.workspace_bytes // device.memory_bytes, 10**100)
+            if not cutter.shrink(0.7 * excess, {*copied, *self._buffered}):
+                raise MemoryLimitError(
+                    f"the smallest piece needs {routine.workspace_bytes:,} bytes but "
+                    f"{device.name} may use {device.memory_bytes:,}; raise memory_limit"
+                )
+
+    def _choose_packed(self) -> list[int]:
+        packed, room = [], min(_PACK_BYTES, self._device.memory_bytes // 4)
+        for i, nbytes in enumerate(self._nbytes[:-1]):
+            if not self._local[i] and nbytes <= min(_PACKED_OPERAND_BYTES, room):
+                packed.append(i)
+                room -= nbytes
+        return packed
+
+    def _order(self, array: int) -> tuple[int, ...]:
+        strides, axes = self._arrays[array].strides, range(len(self._terms[array]))
+        return tuple(sorted(axes, key=lambda axis: -abs(strides[axis])) if strides else axes)
+
+    def _traffic(self, array: int) -> Traffic:
+        profile, operand = self._device.profile, self._arrays[array]
+        outward = array == len(self._arrays) - 1
+        pinned = operand.pinned and operand.dtype == self._work.dtype
+        if profile.link is None or self._local[array]:
+            curve = profile.permute
+        elif outward:
+            curve = profile.link.download_pinned if pinned else profile.link.download
+        else:
+            curve = profile.link.upload_pinned if pinned else profile.link.upload
+        term = self._terms[array]
+        return Traffic(tuple(term[axis] for axis in self._order(array)), curve, outward)
+
+    def _build(self, cuts: tuple[Cut, ...]) -> tuple[Routine, set[int]]:
+        work = self._work
+        accumulates = any(cut.label not in work.tree.output for cut in cuts)
+        programs, copied = {}, set[int]()
+        for extents in itertools.product(*(cut.lengths for cut in cuts)):
+            sizes = resized(work.sizes, cuts, extents)
+            strides = [self._strides(array, sizes) for array in range(len(self._arrays))]
+            lowered = lower(
+                work.tree, sizes, work.dtype, strides, self._device.profile, accumulates
+            )
+            programs[extents] = lowered.program
+            copied |= lowered.copied
+        end = max(program.arena_bytes for program in programs.values())
+        packed = {}
+        if self._packed:
+            end = aligned(end, sum(self._nbytes[array] for array in self._packed))
+        for array in self._packed:
+            packed[array], end = end, end + self._nbytes[array]
+        sizes = resized(work.sizes, cuts, [cut.chunk for cut in cuts])
+        buffers = {}
+        for array in self._buffered:
+            nbytes = padded(volume(self._terms[array], sizes) * work.dtype.itemsize)
+            travels = not self._local[array] and count_loads(self._terms[array], cuts) > 1
+            buffer = Buffer(aligned(end, nbytes), nbytes, 1 + travels, self._order(array))
+            buffers[array], end = buffer, buffer.offset_bytes + buffer.copies * nbytes
+        return Routine(work.dtype, self._terms, cuts, programs, buffers, packed, end), copied
+
+    def _strides(self, array: int, piece_sizes: Shape) -> Shape:
+        term = self._terms[array]
+        if array in self._buffered:
+            layout = dense([term[axis] for axis in self._order(array)], piece_sizes)
+            return tuple(layout[label] for label in term)
+        if array in self._packed:
+            return dense_strides([self._work.sizes[label] for label in term])
+        return self._arrays[array].strides or ()
+
+    def _demand(self, routine: Routine, traffic: list[Traffic]) -> Demand:
+        work, profile, cuts = self._work, self._device.profile, routine.cuts
+        piece_s = program_s(routine.program, profile)
+        piped = timing(piece_s, cuts, traffic, work.sizes, work.dtype, profile)
+        linked = [each for i, each in zip(self._buffered, traffic) if not self._local[i]]
+        moved = timing(0.0, cuts, linked, work.sizes, work.dtype, profile)
+        extra_s, bytes_in, bytes_out = self._unpiped_copies()
+        multiply_adds = 0
+        for extents in routine.programs:
+            count = 1
+            for cut, extent in zip(cuts, extents):
+                count *= cut.extent // cut.chunk if extent == cut.chunk else 1
+            multiply_adds += count * work.tree.multiply_adds(resized(work.sizes, cuts, extents))
+        return Demand(
+            total_s=piped.total_s + extra_s + len(self._arrays) * _PER_OPERAND_S,
+            compute_s=piped.compute_s,
+            transfer_s=moved.upload_s + moved.download_s + extra_s,
+            bytes_in=moved.bytes_in + bytes_in,
+            bytes_out=moved.bytes_out + bytes_out,
+            workspace_bytes=routine.workspace_bytes,
+            pieces=count_pieces(cuts),
+            multiply_adds=multiply_adds,
+        )
+
+    def _unpiped_copies(self) -> tuple[float, int, int]:
+        """Seconds, bytes in and bytes out of what is copied before the pieces or after them."""
+        link, output = self._device.profile.link, len(self._arrays) - 1
+        moved = [sum(self._nbytes[array] for array in self._packed), 0]
+        seconds = link.upload(moved[0]) if link and moved[0] else 0.0
+        for array in self._away:
+            operand, nbytes = self._arrays[array], self._nbytes[array]
+            if HOST not in operand.homes:
+                seconds += operand.detour_s
+                moved[array == output] += nbytes
+            if link and self._local[array] and array != output:
+                seconds += link.upload(nbytes) / _RESIDENT_USES
+                moved[0] += nbytes
+        if rate := self._device.remote_bytes_per_s:
+            seconds += sum(self._nbytes) / rate
+        return seconds, moved[0], moved[1]

@@ -1,0 +1,225 @@
+"""Chooses the labels to cut: to fit memory, to overlap copies, or to share work out.
+
+It works on a rough model of a tree that is quick to update, with no layouts in it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridsched.cost.predict import multiply_add_rate, pipeline_s
+from hybridsched.cost.profile import Curve, Profile
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape, Term, volume
+from hybridsched.model.routine import Cut, count_loads, count_pieces
+from hybridsched.planning.tree import Tree
+
+Chunks = dict[int, int]
+
+_CANDIDATE_TENSORS = 4
+_ROW_COST_BYTES = 512  # a copy loses about this much at the start of each contiguous row
+_PIECE_LAUNCHES = 8  # the events and bookkeeping of one piece, in launches
+_LARGEST = 1e140  # keeps sums of squares finite
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """An array that is copied piece by piece. Its labels are outermost first."""
+
+    labels: Term
+    curve: Curve
+    outward: bool
+
+
+@dataclass(frozen=True)
+class Timing:
+    compute_s: float
+    upload_s: float
+    download_s: float
+    bytes_in: int
+    bytes_out: int
+    total_s: float
+
+
+def timing(
+    piece_s: float,
+    cuts: Sequence[Cut],
+    traffic: Iterable[Traffic],
+    sizes: Shape,
+    dtype: DType,
+    profile: Profile,
+) -> Timing:
+    """The time of all pieces with their copies, given the compute time of a full one."""
+    chunks = {cut.label: cut.chunk for cut in cuts}
+    filled = {cut.label: cut.extent / (cut.count * cut.chunk) for cut in cuts}
+    seconds, moved = [0.0, 0.0], [0, 0]
+    for each in traffic:
+        loads = _bounded(count_loads(each.labels, cuts))
+        loads *= math.prod(filled.get(label, 1.0) for label in each.labels)
+        nbytes, row_bytes = dtype.itemsize, 0
+        for depth, label in reversed(list(enumerate(each.labels))):
+            nbytes *= chunks.get(label, sizes[label])
+            if label in chunks and depth and not row_bytes:
+                row_bytes = nbytes
+        rows = nbytes // row_bytes if row_bytes else 1
+        seconds[each.outward] += loads * each.curve(nbytes + (rows - 1) * _ROW_COST_BYTES)
+        moved[each.outward] += round(loads * nbytes)
+    pieces = _bounded(count_pieces(cuts))
+    compute_s = pieces * math.prod(filled.values()) * piece_s
+    if profile.link is None:
+        total_s = compute_s + sum(seconds)
+    else:
+        both_ways_s = sum(moved) / profile.link.duplex_bytes_per_s
+        total_s = pipeline_s((*seconds, compute_s), pieces, both_ways_s if pieces > 1 else 0.0)
+    total_s += profile.call_s + (pieces - 1) * _PIECE_LAUNCHES * profile.launch_s
+    return Timing(compute_s, seconds[0], seconds[1], moved[0], moved[1], total_s)
+
+
+def smaller_chunk(extent: int, chunk: int) -> int:
+    """About half of `chunk`. A divisor where one is near, as each ragged cut doubles programs."""
+    half = (chunk + 1) // 2
+    least = -(-extent // half)
+    for count in range(least, min(extent, max(least + least // 2, 16), least + 1000) + 1):
+        if extent % count == 0 and (count <= 1.5 * least or extent <= 16):
+            return extent // count
+    return -(-extent // least)
+
+
+class Cutter:
+    """Halves one label at a time, each time the one that buys most for the time it adds."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        sizes: Shape,
+        dtype: DType,
+        profile: Profile,
+        traffic: Sequence[Traffic] = (),
+    ) -> None:
+        self._tree, self._sizes, self._dtype = tree, sizes, dtype
+        self._profile, self._traffic = profile, traffic
+        self._chunks: Chunks = {}
+        self._terms = tree.terms if tree.steps else tree.array_terms
+        steps = [tree.involved(step) for step in range(len(tree.steps))] or [tree.terms[0]]
+        self._nodes, self._nodes_with = _volumes(self._terms, sizes)
+        self._steps, self._steps_with = _volumes(steps, sizes)
+
+    @property
+    def cuts(self) -> tuple[Cut, ...]:
+        return self._ordered(self._chunks)
+
+    @property
+    def total_s(self) -> float:
+        return self._time_s(self._chunks, self._nodes, self._steps)
+
+    def shrink(self, factor: float, held_arrays: Iterable[int]) -> bool:
+        """Make the intermediates and these arrays about `factor` times smaller, if any can be."""
+        leaves = self._tree.leaves
+        held = np.ones(len(self._terms))
+        held[:leaves] = held[-1] = 0
+        held[[array if array < leaves else -1 for array in held_arrays]] = 1
+
+        def size(nodes: NDArray[np.float64]) -> float:
+            return math.sqrt(np.sum((nodes * held) ** 2))
+
+        start = size(self._nodes)
+        changed = False
+        while not changed or size(self._nodes) * factor > start:
+            before, before_s = size(self._nodes), self.total_s
+            scores = {}
+            for label in self._labels_of_largest(self._nodes * held):
+                chunks, nodes, steps = self._halved(label)
+                added = max(math.log(self._time_s(chunks, nodes, steps) / before_s), 0.0)
+                scores[label] = math.log(before / size(nodes)) / (added + 0.01)
+            if not scores:
+                break
+            self._halve_best(scores)
+            changed = True
+        return changed
+
+    def overlap(self) -> None:
+        """Cut while that hides more of the copies behind compute than it costs."""
+        largest = sorted(self._traffic, key=lambda each: -volume(each.labels, self._sizes))
+        while True:
+            labels = [
+                label
+                for each in largest[:_CANDIDATE_TENSORS]
+                for label in [x for x in each.labels if self._chunk(x) > 1][:2]
+            ]
+            scores = {label: -self._time_s(*self._halved(label)) for label in labels}
+            if not scores or -max(scores.values()) > 0.99 * self.total_s:
+                return
+            self._halve_best(scores)
+
+    def share(self, parts: int, sum_bytes_per_s: float) -> None:
+        """Cut into at least `parts` parts, where that is possible, repeating the least work."""
+        output = self._tree.output
+        output_s = volume(output, self._sizes) * self._dtype.itemsize / sum_bytes_per_s
+        while count_pieces(self.cuts) < parts:
+            slices = count_pieces([cut for cut in self.cuts if cut.label not in output])
+            scores = {}
+            for label in self._labels_of_largest(self._nodes):
+                chunks, nodes, steps = self._halved(label)
+                gain = self._chunk(label) / chunks[label]
+                summing_s = 0.0 if label in output else slices * gain * output_s
+                added = (self._time_s(chunks, nodes, steps) + summing_s) / self.total_s
+                scores[label] = -math.log(added) / math.log(gain)
+            if not scores:
+                return
+            self._halve_best(scores)
+
+    def _chunk(self, label: int) -> int:
+        return self._chunks.get(label, self._sizes[label])
+
+    def _labels_of_largest(self, nodes: NDArray[np.float64]) -> list[int]:
+        labels: dict[int, None] = {}
+        for taken, node in enumerate(np.argsort(-nodes, kind="stable")):
+            if nodes[node] <= 1 or taken == _CANDIDATE_TENSORS:
+                break
+            labels.update((x, None) for x in self._terms[node] if self._chunk(x) > 1)
+        return list(labels)
+
+    def _halved(self, label: int) -> tuple[Chunks, NDArray[np.float64], NDArray[np.float64]]:
+        chunk = smaller_chunk(self._sizes[label], self._chunk(label))
+        nodes, steps = self._nodes.copy(), self._steps.copy()
+        nodes[self._nodes_with[label]] *= chunk / self._chunk(label)
+        steps[self._steps_with[label]] *= chunk / self._chunk(label)
+        return {**self._chunks, label: chunk}, nodes, steps
+
+    def _halve_best(self, scores: Mapping[int, float]) -> None:
+        self._chunks, self._nodes, self._steps = self._halved(max(scores, key=scores.__getitem__))
+
+    def _ordered(self, chunks: Chunks) -> tuple[Cut, ...]:
+        output = self._tree.output
+        labels = [x for x in output if x in chunks] + [x for x in chunks if x not in output]
+        return tuple(Cut(label, self._sizes[label], chunks[label]) for label in labels)
+
+    def _time_s(
+        self, chunks: Chunks, nodes: NDArray[np.float64], steps: NDArray[np.float64]
+    ) -> float:
+        profile = self._profile
+        piece_s = (
+            steps.sum() / multiply_add_rate(self._dtype, profile)
+            + 2 * nodes.sum() * self._dtype.itemsize / profile.memory_bytes_per_s
+            + len(steps) * profile.direct.latency_s
+        )
+        cuts = self._ordered(chunks)
+        return timing(piece_s, cuts, self._traffic, self._sizes, self._dtype, profile).total_s
+
+
+def _bounded(count: int) -> int:
+    return min(count, int(_LARGEST))
+
+
+def _volumes(
+    terms: Sequence[Term], sizes: Shape
+) -> tuple[NDArray[np.float64], dict[int, list[int]]]:
+    holders = defaultdict(list)
+    for i, term in enumerate(terms):
+        for label in term:
+            holders[label].append(i)
+    return np.array([float(_bounded(volume(term, sizes))) for term in terms]), holders

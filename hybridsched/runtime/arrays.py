@@ -1,0 +1,186 @@
+"""The three kinds of operand, NumPy, CuPy and resident, and moving them between devices."""
+
+import math
+import sys
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from hybridsched.backends import host_memory
+from hybridsched.backends.host_memory import POOLED_BYTES, Array
+from hybridsched.cost.operation import HOST
+from hybridsched.errors import InputError
+from hybridsched.model.dtypes import DType, gpu_supports, numeric_dtype
+from hybridsched.model.network import Shape, Term, fold
+from hybridsched.runtime.machine import this_machine
+
+
+class Resident:
+    """A tensor that stays on whichever device uses it. `numpy.asarray` gives a copy of it.
+
+    Its values never change, so it may be on several devices at once.
+    """
+
+    _lock = threading.Lock()
+
+    def __init__(self, home: str, array: Any) -> None:
+        self.shape: Shape = array.shape
+        self.dtype: DType = array.dtype
+        self._copies = {home: array}
+        self._signature = (self.shape, self.dtype, (home,))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Where it is now: 'host', 'gpu0' and so on."""
+        return self._signature[2]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise InputError("a resident tensor can only be read through a copy")
+        source = self._copies.get(HOST, self._copies[self.devices[0]])
+        return host_copy(source).astype(dtype or self.dtype, copy=False)
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __complex__(self) -> complex:
+        return complex(np.asarray(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resident, (HOST, np.asarray(self))
+
+    def __repr__(self) -> str:
+        return f"<Resident {self.dtype}{list(self.shape)} on {', '.join(self.devices)}>"
+
+    def _on(self, home: str) -> Any:
+        if (array := self._copies.get(home)) is not None:
+            return array
+        if home == HOST:
+            array = host_copy(self._copies[self.devices[0]])
+        else:
+            engine = this_machine().gpu(home)
+            array = engine.empty(self.shape, self.dtype)
+            engine.upload(self._on(HOST), array)
+        with self._lock:
+            array = self._copies.setdefault(home, array)
+            self._signature = (self.shape, self.dtype, tuple(sorted(self._copies)))
+        return array
+
+
+def is_cupy(value: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, getattr(cupy, "ndarray", ()))
+
+
+def as_operand(value: Any, owner: str) -> Any:
+    if type(value) is np.ndarray or type(value) is Resident or is_cupy(value):
+        return value
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{owner} is not an array: {error}") from None
+
+
+def as_operands(values: Sequence[Any]) -> list[Any]:
+    return [as_operand(value, f"operand {i}") for i, value in enumerate(values)]
+
+
+def signature(operand: Any) -> Hashable:
+    """All that a plan depends on."""
+    if isinstance(operand, Resident):
+        return operand._signature
+    if is_cupy(operand):
+        return operand.shape, operand.strides, operand.dtype, operand.data.device_id
+    return operand.shape, operand.strides, operand.dtype
+
+
+def homes(operand: Any) -> tuple[str, ...]:
+    if isinstance(operand, Resident):
+        return operand.devices
+    return (HOST,) if isinstance(operand, np.ndarray) else (f"gpu{operand.device.id}",)
+
+
+def on_host(operand: Any) -> Array:
+    if isinstance(operand, np.ndarray):
+        return operand
+    return operand._on(HOST) if isinstance(operand, Resident) else host_copy(operand)
+
+
+def reach(operand: Any, home: str, may_move: bool) -> Any:
+    """The operand's array in `home` if it is there or may move there, else on the host."""
+    if isinstance(operand, Resident) and (may_move or home in operand.devices):
+        return operand._on(home)
+    if isinstance(operand, Resident | np.ndarray) or homes(operand) != (home,):
+        return on_host(operand)
+    return operand
+
+
+def host_copy(array: Any) -> Array:
+    """A new C-contiguous array in native byte order."""
+    machine, dtype = this_machine(), array.dtype.newbyteorder("=")
+    if not isinstance(array, np.ndarray):
+        engine = machine.gpu(homes(array)[0])
+        engine.wait_for_caller()
+        copy = machine.pool.empty(array.shape, dtype, engine.pin)
+        engine.download(array, copy)
+    elif array.nbytes < POOLED_BYTES:
+        copy = np.array(array, dtype, order="C")
+    else:
+        copy = machine.pool.empty(array.shape, dtype)
+        host_memory.copy(copy, array, machine.cpu.team)
+    return copy
+
+
+def make_resident(value: Any, device: str) -> Resident:
+    operand = as_operand(value, "the tensor")
+    numeric_dtype(operand.dtype, "the tensor")
+    gpu = this_machine().require_gpus()[0] if device == "gpu" else None
+    if isinstance(operand, Resident):
+        resident = operand
+    elif isinstance(operand, np.ndarray):
+        resident = Resident(HOST, host_copy(operand))
+    else:
+        engine = this_machine().gpu(homes(operand)[0])
+        engine.wait_for_caller()
+        resident = Resident(homes(operand)[0], engine.clone(operand))
+    if gpu and not gpu_supports(resident.dtype):
+        raise InputError(f"a GPU cannot hold {resident.dtype}")
+    if device == "cpu" or (gpu and resident.devices == (HOST,)):
+        resident._on(gpu or HOST)
+    return resident
+
+
+def folded(array: Any, axes: Term) -> Any:
+    """The view with one axis for each label: diagonals taken, broadcast axes dropped."""
+    shape, strides = fold(axes, array.shape, array.strides)
+    if isinstance(array, np.ndarray):
+        return as_strided(array, shape, strides)
+    return type(array)(shape, array.dtype, array.data, strides)
+
+
+def element_strides(shape: Shape, strides: Shape, dtype: DType) -> Shape | None:
+    itemsize = dtype.itemsize
+    if any(stride % itemsize and extent > 1 for extent, stride in zip(shape, strides)):
+        return None
+    return tuple([stride // itemsize if n > 1 else 0 for n, stride in zip(shape, strides)])
+
+
+def overlaps(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray):
+        return isinstance(b, np.ndarray) and np.may_share_memory(a, b)
+    return is_cupy(a) and is_cupy(b) and bool(sys.modules["cupy"].may_share_memory(a, b))

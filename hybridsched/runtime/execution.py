@@ -1,0 +1,76 @@
+"""Runs one task on one device of this process, and joins the parts that tasks make."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hybridsched.backends import host_memory
+from hybridsched.backends.cpu.engine import OnPiece
+from hybridsched.backends.host_memory import POOLED_BYTES, Array
+from hybridsched.cost.operation import Operand, Operation
+from hybridsched.cost.profile import Device
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape
+from hybridsched.model.routine import Region
+from hybridsched.runtime.arrays import element_strides, homes
+from hybridsched.runtime.machine import this_machine
+
+Run = Callable[[Sequence[Any], OnPiece], None]
+"""Takes the operands and then the output."""
+
+
+def load(operation: Operation, device: Device, arrays: tuple[Operand, ...]) -> Run:
+    machine, routine = this_machine(), operation.routine(device, arrays)
+    if device.kind == "cpu":
+        return machine.cpu.prepare(routine)
+    engine = machine.gpu(device.name)
+    loaded = engine.prepare(routine)
+    if routine.workspace_bytes < POOLED_BYTES:
+        return loaded
+
+    def admitted(arrays: Sequence[Any], on_piece: OnPiece) -> None:
+        with engine.admit(routine.workspace_bytes, device.memory_bytes):
+            loaded(arrays, on_piece)
+
+    return admitted
+
+
+def as_they_lie(planned: Sequence[Operand], arrays: Sequence[Any]) -> tuple[Operand, ...]:
+    """The planned operands with the strides of these arrays, which a detour may have changed."""
+    return tuple(replace(each, strides=_strides(array)) for each, array in zip(planned, arrays))
+
+
+def run_task(
+    operation: Operation, device: Device, arrays: Sequence[Any], on_piece: OnPiece
+) -> None:
+    operands = tuple(Operand(x.dtype, _strides(x), frozenset(homes(x))) for x in arrays)
+    load(operation, device, operands)(arrays, on_piece)
+
+
+def new_output(device: Device, shape: Shape, dtype: DType, on_gpu: bool) -> Any:
+    machine = this_machine()
+    if device.kind == "cpu":
+        return machine.pool.empty(shape, dtype)
+    engine = machine.gpu(device.name)
+    return engine.empty(shape, dtype) if on_gpu else machine.pool.empty(shape, dtype, engine.pin)
+
+
+def part_of(array: Any, region: Region | None) -> Any:
+    return array if region is None else array[(*region, ...)]
+
+
+def join(whole: Array, parts: Iterable[tuple[Region, Array]]) -> None:
+    """The first part of a region overwrites it, so running this twice does no harm."""
+    written = set()
+    for region, part in parts:
+        key = tuple(each.start for each in region)
+        host_memory.copy(
+            part_of(whole, region), np.asarray(part), this_machine().cpu.team, key in written
+        )
+        written.add(key)
+
+
+def _strides(array: Any) -> Shape | None:
+    return element_strides(array.shape, array.strides, array.dtype)

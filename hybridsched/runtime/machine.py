@@ -1,0 +1,141 @@
+"""This process's devices: their engines, calibrations and memory. Each starts when first needed."""
+
+import functools
+import os
+import platform
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hybridsched.backends.cpu.blas import blas_threads
+from hybridsched.backends.cpu.engine import CpuEngine
+from hybridsched.backends.host_memory import HostPool
+from hybridsched.cost.profile import Profile
+from hybridsched.cost.records import profile_from_record, profile_to_record
+from hybridsched.errors import DeviceError
+from hybridsched.runtime import store
+
+if TYPE_CHECKING:
+    from hybridsched.backends.gpu.engine import GpuEngine
+
+CPU = "cpu"
+_STAGING_THREADS = 12
+
+
+class Machine:
+    def __init__(self) -> None:
+        from hybridsched.runtime import hardware
+
+        self._hardware = hardware
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self.cores = hardware.usable_cores()
+        self.total_bytes = hardware.host_memory()[0]
+        self.pool = HostPool(self.total_bytes // 4)
+        blas = blas_threads() or self.cores
+        self.cpu = CpuEngine(min(self.cores, blas), self.pool, caps_blas=blas > self.cores)
+        self.staging_threads = min(self.cores, _STAGING_THREADS)
+        self._found: tuple[tuple[str, ...], str | None] | None = None
+        self._engines: dict[str, GpuEngine] = {}
+        self._profiles: dict[str, Profile] = {}
+
+    def gpus(self) -> tuple[tuple[str, ...], str | None]:
+        """The names of the usable GPUs and, if there are none, the reason."""
+        if self._engines and self._pid != os.getpid():
+            return (), "this process was forked after CUDA had started in its parent"
+        with self._lock:
+            if self._found is None:
+                self._found = self._find_gpus()
+            return self._found
+
+    def gpu(self, name: str) -> "GpuEngine":
+        if (engine := self._engines.get(name)) is None:
+            with self._lock:
+                from hybridsched.backends.gpu.engine import GpuEngine
+
+                if name not in self._engines:
+                    self._engines[name] = GpuEngine(int(name[3:]), self.staging_threads)
+                    self._pid = os.getpid()
+                engine = self._engines[name]
+        return engine
+
+    def require_gpus(self) -> tuple[str, ...]:
+        names, problem = self.gpus()
+        if not names:
+            raise DeviceError(f"no GPU is usable: {problem}")
+        return names
+
+    def free_bytes(self, name: str) -> int:
+        if name == CPU:
+            return self._hardware.host_memory()[1] + self.pool.idle_bytes
+        return self.gpu(name).card.free_bytes()
+
+    def describe(self, name: str) -> tuple[str, int]:
+        """A device's model and total memory."""
+        if name == CPU:
+            return self._hardware.cpu_model(), self.total_bytes
+        return self.gpu(name).card.describe()
+
+    def profile(self, name: str) -> Profile:
+        """The stored calibration; the device is measured if there is none."""
+        with self._lock:
+            if name not in self._profiles:
+                path = self.calibration_path(name)
+                if (profile := profile_from_record(store.read(path))) is None:
+                    with store.exclusive("calibration"):
+                        profile = profile_from_record(store.read(path)) or self._measure(name)
+                self._profiles[name] = profile
+            return self._profiles[name]
+
+    def calibrate(self, name: str) -> Profile:
+        with self._lock, store.exclusive("calibration"):
+            self._profiles[name] = self._measure(name)
+            return self._profiles[name]
+
+    def calibration_path(self, name: str) -> Path:
+        """By hardware rather than by host, so that like nodes with one home folder share it."""
+        host = (self._hardware.cpu_model(), platform.machine(), self.cores)
+        if name == CPU:
+            return store.location("calibration", (host, self.cpu.team.threads, np.__version__))
+        return store.location("calibration", (host, self.staging_threads, self.describe(name)))
+
+    def _measure(self, name: str) -> Profile:
+        from hybridsched.runtime.calibration import calibrate_cpu, calibrate_gpu
+
+        model = self.describe(name)[0]
+        if name == CPU:
+            profile = calibrate_cpu(self.cpu, model)
+        else:
+            profile = calibrate_gpu(self.gpu(name), model, self.staging_threads)
+        store.write(self.calibration_path(name), profile_to_record(profile))
+        return profile
+
+    def _find_gpus(self) -> tuple[tuple[str, ...], str | None]:
+        found = self._hardware.find_gpus()
+        if not found.ids:
+            return (), found.problem
+        names, problem = [], None
+        for name in (f"gpu{index}" for index in range(len(found.ids))):
+            try:
+                self.gpu(name).card.check()
+                names.append(name)
+            except Exception as error:  # a broken CUDA set-up fails in many ways; all mean the CPU
+                lines = str(error).strip().splitlines() or [""]
+                problem = f"CUDA failed on {name} ({type(error).__name__}: {lines[0]})"
+        return tuple(names), None if names else problem
+
+
+def _once(make: Callable[[], Machine]) -> Callable[[], Machine]:
+    lock, cached = threading.Lock(), functools.cache(make)
+
+    def get() -> Machine:
+        with lock:
+            return cached()
+
+    return get
+
+
+this_machine = _once(Machine)

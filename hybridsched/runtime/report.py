@@ -1,0 +1,205 @@
+"""What was planned and what happened, as records and as tables."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hybridsched.cost.predict import launch_shares_s
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Expression, Shape, Term, volume
+from hybridsched.model.program import Gemm, Kernel, Permute
+from hybridsched.model.routine import resized
+from hybridsched.model.units import format_bytes, format_seconds
+from hybridsched.planning.contraction import Contraction
+from hybridsched.scheduling.router import Route, Schedule
+
+_SHOWN_STEPS, _SHOWN_TASKS, _SHOWN_LABELS = 12, 24, 6
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One pairwise step, in one piece of the first task that runs it."""
+
+    task: int
+    step: int
+    contraction: str
+    kernels: str
+    device: str
+    multiply_adds: int
+    predicted_s: float
+
+
+@dataclass(frozen=True)
+class TaskRecord:
+    name: str
+    device: str
+    pieces: int
+    predicted_s: float
+    actual_s: float | None
+    compute_s: float
+    transfer_s: float
+    bytes_in: int
+    bytes_out: int
+    rejected: dict[str, str]
+    """Why each other device lost."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    operands: int
+    shape: Shape
+    dtype: str
+    multiply_adds: int
+    peak_bytes: int
+    predicted_s: float
+    actual_s: float | None
+    steps: tuple[StepRecord, ...]
+    tasks: tuple[TaskRecord, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        head = (
+            f"{self.operands} tensors -> {self.dtype}{list(self.shape)}: "
+            f"{_count(self.multiply_adds)} multiply-adds, peak {format_bytes(self.peak_bytes)}, "
+            f"predicted {format_seconds(self.predicted_s)}, actual {_seconds(self.actual_s)}"
+        )
+        if not self.tasks:
+            return f"{head}\nAn extent is zero, so there is nothing to compute."
+        return "\n\n".join((head, self._step_table(), self._task_table()))
+
+    def _step_table(self) -> str:
+        slowest = sorted(self.steps, key=lambda each: -each.predicted_s)[:_SHOWN_STEPS]
+        rows = [
+            (
+                x.task,
+                x.step,
+                x.contraction,
+                x.kernels,
+                x.device,
+                _count(x.multiply_adds),
+                _seconds(x.predicted_s),
+            )
+            for x in sorted(slowest, key=lambda each: (each.task, each.step))
+        ]
+        head = ("task", "step", "contraction", "kernels", "device", "multiply-adds", "predicted")
+        return table(head, rows) + _more(len(self.steps) - len(rows), "quicker steps")
+
+    def _task_table(self) -> str:
+        rows = [
+            (
+                *(number, x.name, x.device, _count(x.pieces)),
+                *(_seconds(x.predicted_s), _seconds(x.actual_s)),
+                *(format_bytes(x.bytes_in), format_bytes(x.bytes_out)),
+                "; ".join(f"{name}: {why}" for name, why in list(x.rejected.items())[:4]),
+            )
+            for number, x in enumerate(self.tasks[:_SHOWN_TASKS])
+        ]
+        head = ("task", "name", "device", "pieces", "predicted", "actual", "bytes in", "bytes out")
+        return table((*head, "why not elsewhere"), rows) + _more(
+            len(self.tasks) - len(rows), "tasks"
+        )
+
+
+def make_report(
+    expression: Expression,
+    dtype: DType,
+    schedule: Schedule | None,
+    task_s: Mapping[int, float],
+    actual_s: float | None,
+) -> Report:
+    routes = schedule.routes if schedule else ()
+    steps: list[StepRecord] = []
+    tasks, targets = [], set()
+    for number, (task, route) in enumerate(zip(schedule.graph.tasks if schedule else (), routes)):
+        if task.target not in targets and isinstance(task.operation, Contraction):
+            targets.add(task.target)
+            steps += _steps(number, task.operation, route, expression.names)
+        demand = route.demand
+        tasks.append(
+            TaskRecord(
+                name=task.name,
+                device=route.device.name,
+                pieces=demand.pieces,
+                predicted_s=route.predicted_s,
+                actual_s=task_s.get(number),
+                compute_s=demand.compute_s,
+                transfer_s=demand.transfer_s,
+                bytes_in=demand.bytes_in,
+                bytes_out=demand.bytes_out,
+                rejected=dict(route.rejected),
+            )
+        )
+    return Report(
+        operands=len(expression.shapes),
+        shape=expression.network.shape,
+        dtype=str(dtype),
+        multiply_adds=sum(route.demand.multiply_adds for route in routes),
+        peak_bytes=schedule.peak_bytes if schedule else 0,
+        predicted_s=schedule.predicted_s if schedule else 0.0,
+        actual_s=actual_s,
+        steps=tuple(steps),
+        tasks=tuple(tasks),
+    )
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Plain text, with control characters in the cells written out."""
+    cells = [[printable(str(cell)) for cell in row] for row in (head, *rows)]
+    widths = [max(len(row[i]) for row in cells) for i in range(len(head))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _steps(
+    task: int, work: Contraction, route: Route, names: Sequence[Hashable]
+) -> Iterator[StepRecord]:
+    routine, tree = work.routine(route.device, route.arrays), work.tree
+    sizes = resized(work.sizes, routine.cuts, [cut.chunk for cut in routine.cuts])
+    kernels: dict[int, list[str]] = {}
+    seconds: dict[int, float] = {}
+    for launch in routine.program.launches:
+        for each, share_s in zip(launch, launch_shares_s(launch, work.dtype, route.device.profile)):
+            kernels.setdefault(each.step, []).append(_kernel_name(each.kernel))
+            seconds[each.step] = seconds.get(each.step, 0.0) + share_s
+    for step in sorted(kernels):
+        inputs = [tree.terms[node] for node in (tree.steps[step] if tree.steps else (0,))]
+        result = tree.terms[tree.leaves + step] if tree.steps else tree.output
+        text = f"{','.join(_term(term, names) for term in inputs)}->{_term(result, names)}"
+        work_done = volume(tree.involved(step) if tree.steps else inputs[0], sizes)
+        used = " + ".join(kernels[step])
+        yield StepRecord(task, step, text, used, route.device.name, work_done, seconds[step])
+
+
+def _kernel_name(kernel: Kernel) -> str:
+    if isinstance(kernel, Gemm):
+        shape = "x".join(str(loop.extent) for loop in (kernel.m, kernel.n, kernel.k))
+        return f"{kernel.count} gemms {shape}" if kernel.batch else f"gemm {shape}"
+    return "permute" if isinstance(kernel, Permute) else "direct"
+
+
+def _term(term: Term, names: Sequence[Hashable]) -> str:
+    words = [str(names[label]) for label in term]
+    if all(len(word) == 1 and word.isalpha() for word in words):
+        return "".join(words)
+    text = " ".join(words)
+    return (
+        f"({text})" if len(words) <= _SHOWN_LABELS and len(text) < 24 else f"({len(words)} labels)"
+    )
+
+
+def _count(number: int) -> str:
+    return f"{number:,}" if number < 10**6 else f"{min(number, 10**300):.3g}"
+
+
+def _seconds(seconds: float | None) -> str:
+    return "-" if seconds is None else format_seconds(seconds)
+
+
+def _more(count: int, what: str) -> str:
+    return f"\n... and {count} more {what}" if count else ""

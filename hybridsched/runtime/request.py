@@ -1,0 +1,70 @@
+"""A caller's options, and the limits past which a request is refused."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hybridsched.errors import InputError, MemoryLimitError
+from hybridsched.model.dtypes import DType, numeric_dtype
+from hybridsched.model.network import Network, volume
+from hybridsched.model.units import format_bytes, format_seconds, parse_bytes
+
+Path = tuple[tuple[int, ...], ...]
+
+_LONGEST_RUN_S = 3.156e7
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: DType | None = None
+    optimize: str | Path = "auto"
+    device: str = "auto"
+    memory_limit: int | None = None
+
+
+def parse_options(dtype: Any, optimize: Any, device: Any, memory_limit: Any) -> Options:
+    limit = None if memory_limit is None else parse_bytes(memory_limit)
+    dtype = None if dtype is None else numeric_dtype(dtype, "the result")
+    return Options(dtype, _parse_optimize(optimize), parse_device(device), limit)
+
+
+def parse_device(device: Any) -> str:
+    if not isinstance(device, str) or device not in ("auto", "cpu", "gpu"):
+        raise InputError(f"device must be 'auto', 'cpu' or 'gpu', not {device!r}")
+    return device
+
+
+def _parse_optimize(optimize: Any) -> str | Path:
+    if optimize is None or isinstance(optimize, bool):
+        return "none" if optimize is False else "auto"
+    if isinstance(optimize, str):
+        if optimize in ("auto", "greedy", "optimal", "none"):
+            return optimize
+    elif isinstance(optimize, Sequence):
+        steps = optimize[1:] if optimize and str(optimize[0]) == "einsum_path" else optimize
+        try:
+            return tuple(tuple(map(operator.index, step)) for step in steps)
+        except TypeError:
+            pass
+    raise InputError(
+        "optimize must be 'auto', 'greedy', 'optimal', 'none' or a path such as "
+        f"[(0, 1), (0, 1)], not {optimize!r:.80}"
+    )
+
+
+def check_result_fits(network: Network, dtype: DType, room_bytes: int, where: str) -> None:
+    nbytes = volume(network.output, network.sizes) * dtype.itemsize
+    if nbytes > room_bytes:
+        raise MemoryLimitError(
+            f"the result, {dtype} of shape {network.shape}, needs {nbytes:,} bytes "
+            f"({format_bytes(nbytes)}) but {where} has {room_bytes:,} ({format_bytes(room_bytes)})"
+        )
+
+
+def check_will_end(predicted_s: float) -> None:
+    if predicted_s > _LONGEST_RUN_S:
+        raise InputError(
+            f"this would take about {format_seconds(predicted_s)}, and work of more than a year "
+            "is refused; allow more memory, or give a better path"
+        )

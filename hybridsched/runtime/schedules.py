@@ -1,0 +1,83 @@
+"""Routes each way of cutting a contraction, and ranks the schedules that come of them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from hybridsched.cost.operation import Graph, Operand
+from hybridsched.cost.profile import Device
+from hybridsched.errors import DeviceError, MemoryLimitError
+from hybridsched.planning.contraction import Contraction
+from hybridsched.planning.graphs import LONGEST_TASK_S, cut_graphs, least_task_s, whole_graph
+from hybridsched.scheduling.router import Schedule, Snapshot, route
+
+# Cutting must promise this share of the uncut time. Beside a GPU, cores gain less than predicted,
+# because they take memory bandwidth and threads from its copies.
+_LIKE_DEVICES, _MIXED_DEVICES = 0.9, 0.7
+_FOR_SHORT_TASKS = 1.15
+
+
+def whole_schedules(
+    work: Contraction, arrays: tuple[Operand, ...], snapshot: Snapshot
+) -> list[Schedule]:
+    """The uncut contraction on each device that can run it, the earliest finish first."""
+    graph = whole_graph(work, arrays)
+    schedules = [route(graph, snapshot)]
+    for device in snapshot.devices:
+        if device.name not in schedules[0].devices:
+            idle = _others(snapshot, [device], f"{device.name} is tried against it by the clock")
+            with contextlib.suppress(DeviceError, MemoryLimitError):
+                schedules.append(route(graph, snapshot, idle))
+    return sorted(schedules, key=lambda each: each.predicted_s)
+
+
+def cut_schedule(
+    work: Contraction,
+    arrays: tuple[Operand, ...],
+    snapshot: Snapshot,
+    whole: Schedule,
+    host_bytes: int,
+    short_tasks: bool = False,
+) -> Schedule | None:
+    """The best schedule of several tasks, if it is worth having instead of `whole`.
+
+    Intermediates may take half of `host_bytes`. `short_tasks` accepts a small loss for them.
+    """
+    run_s = whole.routes[0].predicted_s
+    wanted = short_tasks and run_s > 2 * LONGEST_TASK_S
+    best, best_s = None, whole.predicted_s
+    for team in _teams(snapshot):
+        mixed = len({device.kind for device in team}) > 1
+        margin = _MIXED_DEVICES if mixed else _FOR_SHORT_TASKS if wanted else _LIKE_DEVICES
+        if run_s < 2 * least_task_s(len(team)) or _ideal_s(whole.graph, team) > margin * best_s:
+            continue
+        idle = _others(snapshot, team, "left idle: the job ends no sooner with it")
+        fastest = whole.routes[0].device.profile
+        for graph in cut_graphs(work, arrays, fastest, len(team), run_s):
+            if 2 * graph.host_bytes <= host_bytes:
+                with contextlib.suppress(DeviceError, MemoryLimitError):
+                    schedule = route(graph, snapshot, idle)
+                    if schedule.predicted_s / margin < best_s:
+                        best, best_s = schedule, schedule.predicted_s / margin
+    return best
+
+
+def _teams(snapshot: Snapshot) -> Iterator[Sequence[Device]]:
+    kinds = {device.kind for device in snapshot.devices}
+    for kind in sorted(kinds, reverse=True):
+        yield [device for device in snapshot.devices if device.kind == kind]
+    if len(kinds) > 1:
+        yield snapshot.devices
+
+
+def _ideal_s(whole: Graph, team: Sequence[Device]) -> float:
+    """The time if the work could be shared out without loss."""
+    task, rate = whole.tasks[0], 1e-300
+    for device in team:
+        with contextlib.suppress(DeviceError, MemoryLimitError):
+            rate += 1 / task.operation.demand(device, task.arrays).total_s
+    return 1 / rate
+
+
+def _others(snapshot: Snapshot, team: Sequence[Device], reason: str) -> dict[str, str]:
+    names = {device.name for device in team}
+    return {device.name: reason for device in snapshot.devices if device.name not in names}
