@@ -48,6 +48,8 @@ class Operation(Protocol):
     `arrays` are the inputs and then the output.
     """
 
+    def __hash__(self) -> int: ...
+
     @property
     def shape(self) -> Shape: ...
 

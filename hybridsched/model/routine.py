@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, Term
@@ -105,6 +106,11 @@ def lengths(piece: Piece) -> Shape:
 def region_of(term: Term, cuts: Sequence[Cut], piece: Piece) -> Region:
     ranges = {cut.label: part for cut, part in zip(cuts, piece)}
     return tuple(ranges.get(label, slice(None)) for label in term)
+
+
+def part_of(array: Any, region: Region | None) -> Any:
+    """A view, even of an array without axes."""
+    return array if region is None else array[(*region, ...)]
 
 
 def resized(sizes: Shape, cuts: Sequence[Cut], extents: Sequence[int]) -> Shape:

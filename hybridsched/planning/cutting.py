@@ -58,7 +58,7 @@ def timing(
     filled = {cut.label: cut.extent / (cut.count * cut.chunk) for cut in cuts}
     seconds, moved = [0.0, 0.0], [0, 0]
     for each in traffic:
-        loads = _bounded(count_loads(each.labels, cuts))
+        loads = float(_bounded(count_loads(each.labels, cuts)))
         loads *= math.prod(filled.get(label, 1.0) for label in each.labels)
         nbytes, row_bytes = dtype.itemsize, 0
         for depth, label in reversed(list(enumerate(each.labels))):

@@ -71,13 +71,13 @@ def assemble(
             offsets[tensor] = arena.take(nbytes(tensor))
         return Address(operands + 1, offsets[tensor] // dtype.itemsize)
 
+    def instruction(draft: Draft) -> Instruction:
+        b = address(draft.b) if draft.b else None
+        return Instruction(_kernel(draft, sizes), address(draft.a), b, address(draft.c), draft.step)
+
     launches = []
     for group in groups:
-        launch = [
-            Instruction(_kernel(x, sizes), address(x.a), x.b and address(x.b), address(x.c), x.step)
-            for x in group
-        ]
-        launches.append(tuple(launch))
+        launches.append(tuple(map(instruction, group)))
         for tensor in (tensor for each in group for tensor in each.sources):
             if tensor.buffer is None:
                 arena.give(offsets[tensor], nbytes(tensor))

@@ -136,7 +136,7 @@ def _tasks(stage: _Stage, cuts: tuple[Cut, ...], known: dict[int, Operand]) -> I
     is_partial = not labels.issubset(tree.output)
     name = "slices" if is_partial else "tile" if cuts else stage.name
     inputs = tuple(known[source] for source in stage.sources)
-    operations = {(): work} if not cuts else dict[Shape, Contraction]()
+    operations: dict[Shape, Contraction] = {(): work}
     for piece in pieces(cuts):
         extents = lengths(piece)
         if extents not in operations:

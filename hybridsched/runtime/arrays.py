@@ -30,7 +30,7 @@ class Resident:
         self.shape: Shape = array.shape
         self.dtype: DType = array.dtype
         self._copies = {home: array}
-        self._signature = (self.shape, self.dtype, (home,))
+        self._signature: tuple[Shape, DType, tuple[str, ...]] = (self.shape, self.dtype, (home,))
 
     @property
     def ndim(self) -> int:

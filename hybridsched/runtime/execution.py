@@ -13,7 +13,7 @@ from hybridsched.cost.operation import Operand, Operation
 from hybridsched.cost.profile import Device
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
-from hybridsched.model.routine import Region
+from hybridsched.model.routine import Region, part_of
 from hybridsched.runtime.arrays import element_strides, homes
 from hybridsched.runtime.machine import this_machine
 
@@ -55,10 +55,6 @@ def new_output(device: Device, shape: Shape, dtype: DType, on_gpu: bool) -> Any:
         return machine.pool.empty(shape, dtype)
     engine = machine.gpu(device.name)
     return engine.empty(shape, dtype) if on_gpu else machine.pool.empty(shape, dtype, engine.pin)
-
-
-def part_of(array: Any, region: Region | None) -> Any:
-    return array if region is None else array[(*region, ...)]
 
 
 def join(whole: Array, parts: Iterable[tuple[Region, Array]]) -> None:

@@ -30,6 +30,13 @@ def whole_schedules(
     return sorted(schedules, key=lambda each: each.predicted_s)
 
 
+def choose_for_workers(
+    work: Contraction, arrays: tuple[Operand, ...], snapshot: Snapshot, host_bytes: int
+) -> Schedule:
+    whole = route(whole_graph(work, arrays), snapshot)
+    return cut_schedule(work, arrays, snapshot, whole, host_bytes, short_tasks=True) or whole
+
+
 def cut_schedule(
     work: Contraction,
     arrays: tuple[Operand, ...],

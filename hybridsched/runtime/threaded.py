@@ -8,7 +8,8 @@ from typing import Any
 
 from hybridsched.backends.cpu.engine import OnPiece
 from hybridsched.backends.host_memory import Array
-from hybridsched.runtime.execution import join, new_output, part_of, run_task
+from hybridsched.model.routine import part_of
+from hybridsched.runtime.execution import join, new_output, run_task
 from hybridsched.runtime.machine import this_machine
 from hybridsched.scheduling.router import Schedule
 

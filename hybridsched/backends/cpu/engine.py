@@ -11,7 +11,7 @@ from hybridsched.backends.cpu.kernels import Buffers, Kernels, Step
 from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.backends.threads import Team
 from hybridsched.model.program import Program
-from hybridsched.model.routine import Region, Routine, lengths, pieces
+from hybridsched.model.routine import Region, Routine, lengths, part_of, pieces
 
 OnPiece = Callable[[], None] | None
 """Called after each piece; it may raise to stop the run."""
@@ -77,7 +77,7 @@ class CpuEngine:
                 for i in changing:
                     if current.get(i) != (region := routine.region(i, piece)):
                         current[i] = region
-                        buffers[i] = self._load(routine, i, arrays[i][(*region, ...)], workspace)
+                        buffers[i] = self._load(routine, i, part_of(arrays[i], region), workspace)
                 for step in steps(lengths(piece), adds):
                     step(buffers)
                 if on_piece:
@@ -98,5 +98,5 @@ class CpuEngine:
 
     def _store(self, routine: Routine, buffers: Buffers, out: Array, region: Region) -> None:
         if buffer := routine.buffers.get(routine.output):
-            part = out[(*region, ...)].transpose(buffer.order)
+            part = part_of(out, region).transpose(buffer.order)
             host_memory.copy(part, buffers[routine.output], self.team)

@@ -20,7 +20,7 @@ from hybridsched.backends.host_memory import Array
 from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
-from hybridsched.model.routine import Piece, Region, Routine, count_pieces, lengths, pieces
+from hybridsched.model.routine import Piece, Region, Routine, count_pieces, lengths, part_of, pieces
 
 OnPiece = Callable[[], None] | None
 
@@ -228,7 +228,7 @@ class _Pipeline:
         return True
 
     def _part(self, array: int) -> Any:
-        part = self._arrays[array][(*self._regions[array], ...)]
+        part = part_of(self._arrays[array], self._regions[array])
         return part.transpose(self._routine.buffers[array].order)
 
     def _room(self, array: int, shape: Shape) -> Any:

@@ -1,0 +1,3 @@
+from hybridsched.cli import main
+
+main()

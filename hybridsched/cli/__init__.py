@@ -1,0 +1,19 @@
+"""The `hybridsched` command."""
+
+import signal
+import sys
+
+from hybridsched.errors import HybridschedError, InputError
+from hybridsched.runtime.report import printable
+
+
+def main() -> None:
+    """Bad input exits with 2, any other failure of ours with 1; each with one line."""
+    from hybridsched.cli.commands import app
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="hybridsched")
+    except HybridschedError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,215 @@
+"""The commands."""
+
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import hybridsched as hs
+from hybridsched.api import Plan
+from hybridsched.cli import output
+from hybridsched.cost.records import profile_to_record
+from hybridsched.errors import InputError
+from hybridsched.formats import load_network
+from hybridsched.model.units import format_bytes, format_seconds
+from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.report import Report, table
+from hybridsched.runtime.request import Options, parse_options
+
+app = typer.Typer(
+    help="Contract tensor networks on whichever of CPU and GPU finishes first.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[Path, typer.Argument(help="A network file: .npz, .json or .yaml.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Device = Annotated[str, typer.Option(help="auto, cpu or gpu.")]
+Limit = Annotated[str | None, typer.Option(help="For each device, such as 2GiB.")]
+Optimize = Annotated[str, typer.Option(help="auto, greedy, optimal or none.")]
+CpuWorkers = Annotated[int | None, typer.Option(help="By default, enough for all cores.")]
+Gpus = Annotated[int | None, typer.Option(help="How many GPUs to use; by default all.")]
+
+
+@app.command()
+def run(
+    file: File,
+    out: Annotated[Path | None, typer.Option(help="Save the result as a .npy file.")] = None,
+    device: Device = "auto",
+    memory_limit: Limit = None,
+    optimize: Optimize = "auto",
+    scheduler: Annotated[str | None, typer.Option(help="A running cluster's address.")] = None,
+    in_process: Annotated[bool, typer.Option("--in-process", help="Start no cluster.")] = False,
+    cpu_workers: CpuWorkers = None,
+    gpus: Gpus = None,
+    json: Json = False,
+) -> None:
+    """Contract a network file, on an embedded cluster unless told otherwise."""
+    options = parse_options(None, optimize, device, memory_limit)
+    if in_process + bool(scheduler) + (cpu_workers is not None or gpus is not None) > 1:
+        raise InputError("--in-process, --scheduler and the worker counts exclude each other")
+    if out is not None:
+        output.check_writable(out)
+    network = load_network(file)
+    if network.tensors is None:
+        raise InputError(f"{file} has sizes but no tensors, so it can only be planned")
+    link = None
+    if in_process:
+        plan = Plan(network.arguments(), options, reused=False)
+        with output.progress_bar() as update:
+            result = plan(*network.tensors, progress=update)
+        report = plan.report()
+    else:
+        with (
+            hs.connect(scheduler) if scheduler else _embedded(device, cpu_workers, gpus) as cluster
+        ):
+            link = cluster.dashboard_link
+            output.note(f"dashboard: {link}")
+            result, report = _run_job(cluster, network.arguments(), options)
+    result = np.asarray(result)
+    if out is not None:
+        output.save(out, result)
+    if json:
+        shown = output.as_json(result.tolist()) if result.size <= output.SHOWN_ELEMENTS else None
+        where = {"out": out and str(out), "dashboard_link": link}
+        output.print_json({"result": shown, **where, **report.to_dict()})
+    else:
+        print(report, end="\n\n")
+        print("result:", result[()], sep="\n" if result.ndim else " ")
+        if out is not None:
+            print(f"saved to {out}")
+
+
+@app.command()
+def plan(
+    file: File,
+    device: Device = "auto",
+    memory_limit: Limit = None,
+    optimize: Optimize = "auto",
+    json: Json = False,
+) -> None:
+    """Print the steps, routes, bytes and predicted time of a network file, and run nothing."""
+    options = parse_options(None, optimize, device, memory_limit)
+    planned = Plan(load_network(file).arguments(), options, reused=False)
+    if json:
+        output.print_json({**planned.report().to_dict(), "path": planned.path})
+    else:
+        print(planned)
+
+
+@app.command()
+def devices(json: Json = False) -> None:
+    """Show the cores, memory and GPUs that can be used, and why a GPU cannot."""
+    machine = this_machine()
+    gpus, problem = machine.gpus()
+    records = [
+        {
+            "name": name,
+            "model": machine.describe(name)[0],
+            "cores": machine.cores if name == CPU else None,
+            "total_bytes": machine.describe(name)[1],
+            "free_bytes": machine.free_bytes(name),
+            "calibrated": machine.calibration_path(name).exists(),
+        }
+        for name in (CPU, *gpus)
+    ]
+    if json:
+        output.print_json({"devices": records, "gpu_problem": problem})
+        return
+    rows = [[_cell(key, value) for key, value in record.items()] for record in records]
+    print(table(("device", "model", "cores", "memory", "free", "calibrated"), rows))
+    if problem:
+        print(f"No GPU is usable, so everything runs on the CPU: {problem}")
+
+
+@app.command()
+def calibrate(json: Json = False) -> None:
+    """Measure this machine anew, and store the figures that routes are chosen by."""
+    machine, start = this_machine(), time.perf_counter()
+    profiles = {name: machine.calibrate(name) for name in (CPU, *machine.gpus()[0])}
+    seconds = time.perf_counter() - start
+    paths = {name: machine.calibration_path(name) for name in profiles}
+    if json:
+        records = {name: profile_to_record(profile) for name, profile in profiles.items()}
+        stored = {name: str(path) if path.exists() else None for name, path in paths.items()}
+        output.print_json({"seconds": seconds, "devices": records, "stored": stored})
+        return
+    rows = []
+    for name, profile in profiles.items():
+        rows.append((name, "launch", format_seconds(profile.launch_s)))
+        for dtype, curve in profile.gemm.items():
+            flops = curve.rate * (8 if dtype.startswith("complex") else 2)
+            rows.append((name, f"{dtype} product", f"{flops / 1e9:,.0f} GFLOP/s"))
+        rates = {"memory": profile.memory_bytes_per_s, "permutation": profile.permute.rate}
+        if link := profile.link:
+            rows.append((name, "copy latency", format_seconds(link.upload.latency_s)))
+            rates |= {"copy in": link.upload.rate, "copy in, pinned": link.upload_pinned.rate}
+            rates |= {"copy out": link.download.rate, "copy out, pinned": link.download_pinned.rate}
+        rows += [(name, what, f"{rate / 1e9:,.1f} GB/s") for what, rate in rates.items()]
+    print(table(("device", "what", "measured"), rows))
+    folder = paths[CPU].parent
+    kept = f"stored in {folder}" if paths[CPU].exists() else f"{folder} cannot be written"
+    print(f"Measured in {format_seconds(seconds)}; {kept}")
+
+
+@app.command()
+def worker(
+    address: Annotated[str, typer.Argument(help="The scheduler, such as tcp://127.0.0.1:8786.")],
+    cpu_workers: CpuWorkers = None,
+    gpus: Gpus = None,
+    host: Annotated[str, typer.Option(help="Where other workers reach these.")] = "127.0.0.1",
+    profiles: Annotated[Path | None, typer.Option(help="A folder of worker profiles.")] = None,
+    json: Json = False,
+) -> None:
+    """Join a cluster with this host's GPUs and cores, until it closes or Ctrl-C."""
+    from hybridsched.runtime.launcher import Workers
+
+    workers = Workers(cpu_workers, gpus, profiles)
+    if not workers.specs:
+        raise InputError("there is no worker to start")
+    hs.connect(address).close()  # one clear error for a wrong address, not one from each worker
+    try:
+        names = workers.start(address, host, f"{socket.gethostname()}-{os.getpid()}-")
+        if json:
+            output.print_json({"scheduler": address, "workers": names})
+        else:
+            print(f"joined {address}: {', '.join(names)}", flush=True)
+        workers.wait()
+    finally:
+        workers.stop()
+
+
+def _embedded(device: str, cpu_workers: int | None, gpus: int | None) -> "hs.Cluster":
+    from hybridsched.runtime.hardware import find_gpus
+
+    if device == "gpu" and (problem := find_gpus().problem):
+        raise hs.DeviceError(f"no GPU is usable: {problem}")
+    return hs.Cluster(
+        0 if device == "gpu" and cpu_workers is None else cpu_workers,
+        0 if device == "cpu" and gpus is None else gpus,
+    )
+
+
+def _run_job(cluster: Any, arguments: list[Any], options: Options) -> tuple[Any, Report]:
+    job = cluster.submit(
+        *arguments,
+        optimize=options.optimize,
+        device=options.device,
+        memory_limit=options.memory_limit,
+    )
+    with output.progress_bar() as update:
+        while not job.wait(0.1):
+            update(job.progress)
+    return job.result(), job.report()
+
+
+def _cell(key: str, value: Any) -> object:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return format_bytes(value) if key.endswith("_bytes") else value or "-"

@@ -1,0 +1,284 @@
+"""Clusters: one that runs on this machine, and connections to one that runs already."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import dask.config
+import numpy as np
+from distributed import Client, LocalCluster
+
+from hybridsched.backends import host_memory
+from hybridsched.backends.host_memory import Array, HostPool
+from hybridsched.cost.operation import HOST, ON_HOST, Operand
+from hybridsched.errors import ClusterError, DeviceError
+from hybridsched.model.dtypes import DType, compute_dtype, numeric_dtype, result_dtype
+from hybridsched.model.network import Expression, build_expression
+from hybridsched.model.subscripts import split_arguments
+from hybridsched.planning.contraction import Contraction
+from hybridsched.planning.tree import Tree, build_tree
+from hybridsched.runtime import placement, roster
+from hybridsched.runtime.arrays import Resident, as_operand, as_operands, on_host
+from hybridsched.runtime.dispatch import ClusterResident, Dispatcher, lease_shared
+from hybridsched.runtime.job import Job
+from hybridsched.runtime.launcher import Workers
+from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.path_cache import find_path
+from hybridsched.runtime.request import Options, check_result_fits, check_will_end, parse_options
+from hybridsched.runtime.schedules import choose_for_workers
+from hybridsched.runtime.shared import SharedBlock
+from hybridsched.scheduling.feedback import Ledger
+from hybridsched.scheduling.router import Schedule, Snapshot
+
+_DASHBOARD_PORT = 8787
+_SCHEDULER_CONFIG = {
+    "distributed.scheduler.work-stealing": False,  # it would undo our routes
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.scheduler.no-workers-timeout": "10s",  # fail, not hang, when all workers are lost
+}
+
+
+class Connection:
+    """Submits contractions to a Dask scheduler that has hybridsched workers. Made by `connect`."""
+
+    def __init__(self, address: str, timeout: float = 10.0) -> None:
+        try:
+            self.client = Client(address, timeout=timeout)
+        except (OSError, ValueError) as error:
+            raise ClusterError(f"no scheduler answers at {address}: {error}") from None
+        self._pool = HostPool(this_machine().total_bytes // 4, SharedBlock)
+        self._ledger = Ledger()
+        self._routing = threading.Lock()
+        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+        self._gpu_problem: str | None = None
+        self._closed = False
+        self.address: str = self.client.scheduler_info(n_workers=0)["address"]
+        self.dashboard_link: str = self.client.dashboard_link
+        _allow_many_open_files()
+        atexit.register(self.close)
+
+    def submit(
+        self,
+        *arguments: Any,
+        dtype: Any = None,
+        optimize: Any = "auto",
+        device: str = "auto",
+        memory_limit: int | str | None = None,
+    ) -> Job:
+        """Start `contract` on the workers. The operands are copied before this returns."""
+        started = time.perf_counter()
+        options = parse_options(dtype, optimize, device, memory_limit)
+        subscripts, values = split_arguments(arguments)
+        operands = as_operands(values)
+        expression = build_expression(subscripts, [each.shape for each in operands])
+        network = expression.network
+        result = result_dtype([each.dtype for each in operands], options.dtype, None)
+        check_result_fits(network, result, self._free_bytes(), "host memory")
+        members, absent = self._members(options.device)
+        deliver = functools.partial(_as_kind, placement.result_home(operands, None))
+        if network.is_empty:
+            return Job(expression, result, None, deliver, started)
+        inner, profiles = compute_dtype(result), [each.device.profile for each in members]
+        pairs = find_path(network, inner, options.optimize, lambda: profiles, reused=False)
+        work = _contraction(build_tree(network, pairs), network.sizes, inner)
+        arrays = self._describe(expression, operands, inner, members)
+        with self._routing:
+            schedule = self._route(work, arrays, members, absent, options)
+            dispatcher = Dispatcher(self.client, self._pool, members, schedule)
+            job = Job(expression, result, schedule, deliver, started)
+            job._follow(self.client, self._ledger, dispatcher.run(expression, operands))
+            self._jobs.add(job)
+        return job
+
+    def put(self, array: Any) -> Resident:
+        """A copy that stays with the workers that use it, on their GPUs, until it is dropped."""
+        self._check_open()
+        source = on_host(as_operand(array, "the tensor"))
+        dtype = numeric_dtype(source.dtype, "the tensor").newbyteorder("=")
+        lease = lease_shared(self._pool, (max(source.nbytes, 1),), np.dtype(np.uint8))
+        lease.block.reusable = False  # workers may hold it a moment longer than we do
+        copy = np.ndarray(source.shape, dtype, np.asarray(lease))
+        host_memory.copy(copy, source, this_machine().cpu.team)
+        return ClusterResident(self.client, lease, copy)
+
+    def close(self) -> None:
+        """Cancel the jobs that have not ended, and let go of the cluster."""
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        try:
+            for job in list(self._jobs):
+                job.cancel()
+            self.client.close()
+        finally:
+            self._pool.close()
+            self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"dashboard at {self.dashboard_link}"
+        return f"<{type(self).__name__} {self.address}, {state}>"
+
+    def _stop(self) -> None:
+        """Stop what this object started."""
+
+    def _check_open(self) -> None:
+        if self._closed or self.client.status != "running":
+            raise ClusterError(f"the connection to {self.address} is closed")
+
+    def _free_bytes(self) -> int:
+        return this_machine().free_bytes(CPU) + self._pool.idle_bytes
+
+    def _members(self, device: str) -> tuple[list[roster.Member], dict[str, str]]:
+        self._check_open()
+        everyone = roster.members(self.client.scheduler_info(n_workers=-1)["workers"])
+        if not everyone:
+            raise ClusterError(f"no worker has joined; run `hybridsched worker {self.address}`")
+        absent = {}
+        for kind in ("cpu", "gpu"):
+            if device not in ("auto", kind):
+                absent[kind] = f"device={device!r} was asked for"
+            elif all(each.device.kind != kind for each in everyone):
+                why = f": {self._gpu_problem}" if kind == "gpu" and self._gpu_problem else ""
+                absent[kind] = f"the cluster has no {kind.upper()} worker{why}"
+        if device in absent:
+            raise DeviceError(absent[device])
+        return [each for each in everyone if each.device.kind not in absent], absent
+
+    def _describe(
+        self,
+        expression: Expression,
+        operands: Sequence[Any],
+        dtype: DType,
+        members: Sequence[roster.Member],
+    ) -> tuple[Operand, ...]:
+        """As workers will find them: dense on the host, and on the GPUs that have used them."""
+        dense = [placement.Planned(each.shape, each.dtype) for each in operands]
+        arrays = list(placement.describe(expression, dense, None, dtype))
+        for i, operand in enumerate(operands):
+            if isinstance(operand, ClusterResident) and operand._owner is self.client:
+                holders = {x.device.name for x in members if x.address in operand._held}
+                arrays[i] = replace(arrays[i], homes=ON_HOST | holders, resident=True)
+        return tuple(arrays)
+
+    def _route(
+        self,
+        work: Contraction,
+        arrays: tuple[Operand, ...],
+        members: Sequence[roster.Member],
+        absent: dict[str, str],
+        options: Options,
+    ) -> Schedule:
+        limit = options.memory_limit
+        devices = tuple(
+            replace(x.device, memory_bytes=min(x.device.memory_bytes, limit)) if limit else x.device
+            for x in members
+        )
+        snapshot = Snapshot(devices, self._ledger.backlog_s(), self._ledger.slowdown(), absent)
+        schedule = choose_for_workers(
+            work, arrays, snapshot, placement.budget(self._free_bytes() / 2, limit)
+        )
+        check_will_end(schedule.predicted_s)
+        return schedule
+
+
+class Cluster(Connection):
+    """A Dask scheduler, its dashboard and workers on this machine.
+
+    By default there is a worker for each GPU, and CPU workers for the other cores. `gpus` is a
+    count or a list of positions. `profiles` is a folder with `cpu.yaml` or `gpu.yaml`. Dask runs
+    any code that a client sends, so give a `host` other than the default only on a trusted network.
+    """
+
+    def __init__(
+        self,
+        cpu_workers: int | None = None,
+        gpus: int | Sequence[int] | None = None,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        dashboard_port: int | None = None,
+        profiles: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._workers = Workers(cpu_workers, gpus, profiles)
+        if dashboard_port is None:
+            dashboard_port = _DASHBOARD_PORT if _is_free(host, _DASHBOARD_PORT) else 0
+        try:
+            with dask.config.set(_SCHEDULER_CONFIG):
+                self._scheduler = LocalCluster(
+                    n_workers=0,
+                    host=host,
+                    protocol="tcp",
+                    scheduler_port=port,
+                    dashboard_address=f"{host}:{dashboard_port}",
+                    silence_logs=logging.ERROR,
+                )
+        except (OSError, RuntimeError) as error:
+            raise ClusterError(f"no scheduler could start on {host}:{port}: {error}") from None
+        try:
+            self._workers.start(self._scheduler.scheduler_address, host)
+            super().__init__(self._scheduler.scheduler_address)
+        except BaseException:
+            self._stop()
+            raise
+        self._gpu_problem = self._workers.gpu_problem
+
+    def _stop(self) -> None:
+        try:
+            self._workers.stop()
+        finally:
+            self._scheduler.close()
+
+
+def connect(address: str, timeout: float = 10.0) -> Connection:
+    """Use the cluster whose scheduler is at `address`, such as 'tcp://127.0.0.1:8786'."""
+    return Connection(address, timeout)
+
+
+@functools.lru_cache(maxsize=64)
+def _contraction(tree: Tree, sizes: tuple[int, ...], dtype: DType) -> Contraction:
+    """Repeated jobs get one object, which keeps its routines."""
+    return Contraction(tree, sizes, dtype)
+
+
+def _as_kind(home: str | None, array: Array) -> Any:
+    if home is None:
+        return Resident(HOST, array)
+    if home == HOST:
+        return array if array.ndim else array[()]
+    engine = this_machine().gpu(home)
+    result = engine.empty_for_caller(array.shape, array.dtype)
+    engine.upload(array, result)
+    return result
+
+
+def _is_free(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_server((host, port)):
+        return True
+    return False
+
+
+def _allow_many_open_files() -> None:
+    """Each waiting job holds descriptors for its shared memory."""
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

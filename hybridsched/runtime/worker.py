@@ -1,0 +1,92 @@
+"""A worker process: one Dask worker for one device. The launcher starts it."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from typing import Any, TextIO
+
+_CLOSE_S = 2.0
+
+_CONFIG = {
+    # Shared operands count toward the process's size, and plans keep to their own budget.
+    **{f"distributed.worker.memory.{key}": False for key in ("target", "spill", "pause")},
+    "distributed.worker.profile.enabled": False,  # its sampling thread takes the GIL from ours
+    "distributed.admin.tick.limit": "1h",
+}
+
+
+def main() -> None:
+    orders = json.loads(sys.argv[1])
+    # The launcher reads one line; whatever else is printed goes where errors go.
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    orphaned = threading.Event()
+    threading.Thread(target=_watch_launcher, args=(orphaned,), daemon=True).start()
+    try:
+        asyncio.run(_serve(orders, answer, orphaned))
+    except Exception as error:
+        cause = error.__cause__ or error
+        with contextlib.suppress(OSError, ValueError):
+            print(" ".join((str(cause) or repr(cause)).split()), file=answer, flush=True)
+    _leave(orders["scratch"])
+
+
+def _watch_launcher(orphaned: threading.Event) -> None:
+    while os.read(0, 1):
+        pass
+    orphaned.set()
+    time.sleep(_CLOSE_S)
+    os._exit(0)
+
+
+def _leave(scratch: str) -> None:
+    """Without waiting for a running task. The last worker of a killed launcher tidies up."""
+    with contextlib.suppress(OSError):
+        os.rmdir(scratch)
+    os._exit(0)
+
+
+async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Event) -> None:
+    import logging
+
+    import dask.config
+    from distributed import Worker
+
+    from hybridsched.runtime import roster, shared
+    from hybridsched.runtime.machine import CPU, this_machine
+    from hybridsched.runtime.placement import budget
+
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # a job reports its own errors
+    dask.config.set(_CONFIG)
+    machine = this_machine()
+    machine.staging_threads = orders["staging_threads"]
+    name = CPU if orders["kind"] == "cpu" else machine.require_gpus()[0]
+    profile = machine.profile(name)
+    memory_bytes = budget(orders["memory_share"] * machine.free_bytes(name), None)
+    introduction = roster.introduction(profile, memory_bytes)
+    worker = await Worker(
+        orders["scheduler"],
+        name=orders["name"],
+        host=orders["host"],
+        dashboard_address=f"{orders['host']}:0",
+        nthreads=orders["tasks_at_once"],
+        memory_limit=memory_bytes if name == CPU else machine.total_bytes,
+        local_directory=orders["scratch"],
+        death_timeout=20,
+        startup_information={roster.KEY: lambda _: introduction},
+    )
+    with answer:
+        print("ready", file=answer)
+    finished = asyncio.ensure_future(worker.finished())
+    while not (finished.done() or orphaned.is_set()):
+        await asyncio.wait([finished], timeout=0.05)
+        shared.forget_idle_mappings()
+    await worker.close(executor_wait=False)
+
+
+if __name__ == "__main__":
+    main()

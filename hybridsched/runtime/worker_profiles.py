@@ -1,0 +1,132 @@
+"""Reads the operator's worker profiles, and shares a host's cores and GPUs out among workers."""
+
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from hybridsched.cost.profile import Kind
+from hybridsched.errors import DeviceError, InputError
+from hybridsched.runtime.hardware import Gpus
+
+FORMAT_VERSION = 1
+_BLAS_VARIABLES = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
+    *("BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
+)
+
+
+@dataclass(frozen=True)
+class WorkerProfile:
+    cores_per_worker: int
+    tasks_at_once: int
+    memory_share: float
+    staging_threads: int = 1
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """What one worker process is started with."""
+
+    name: str
+    kind: Kind
+    tasks_at_once: int
+    memory_share: float
+    staging_threads: int
+    environment: Mapping[str, str]
+
+
+def read_profile(kind: Kind, folder: str | os.PathLike[str] | None = None) -> WorkerProfile:
+    """The shipped profile, with whatever the operator's folder sets in its place."""
+    here = Path(__file__).parent
+    shipped = here / "profiles" if (here / "profiles").is_dir() else here.parents[1] / "workers"
+    settings = _settings(shipped / f"{kind}.yaml")
+    if folder := folder or os.environ.get("HYBRIDSCHED_WORKER_PROFILES"):
+        if not any(Path(folder, f"{each}.yaml").is_file() for each in ("cpu", "gpu")):
+            raise InputError(f"the profile folder {folder} has neither cpu.yaml nor gpu.yaml")
+        if (path := Path(folder, f"{kind}.yaml")).is_file():
+            settings |= _settings(path)
+    return WorkerProfile(**settings)  # type: ignore[arg-type]
+
+
+def choose_gpus(wanted: int | Sequence[int] | None, found: Gpus) -> list[str]:
+    """A count takes the first GPUs; a list names them by position, and may repeat one."""
+    if wanted is None:
+        return list(found.ids)
+    positions = wanted if isinstance(wanted, Sequence) else range(count(wanted, "gpus"))
+    for position in positions:
+        if count(position, "each of gpus") >= len(found.ids):
+            reason = found.problem or f"this machine has {len(found.ids)}"
+            raise DeviceError(f"gpus={wanted} cannot be had: {reason}")
+    return [found.ids[position] for position in positions]
+
+
+def lay_out(
+    cores: int,
+    gpu_ids: Sequence[str],
+    cpu_workers: int | None,
+    cpu: WorkerProfile,
+    gpu: WorkerProfile,
+) -> list[WorkerSpec]:
+    """BLAS threads add up to at most the cores, unless there are more workers than cores."""
+    specs = []
+    for number, gpu_id in enumerate(gpu_ids):
+        environment = {**_threads(1), "CUDA_VISIBLE_DEVICES": gpu_id, **gpu.environment}
+        staging = max(min(gpu.staging_threads, cores // len(gpu_ids)), 1)
+        share = gpu.memory_share / gpu_ids.count(gpu_id)
+        specs.append(
+            WorkerSpec(f"gpu{number}", "gpu", gpu.tasks_at_once, share, staging, environment)
+        )
+    left = max(cores - gpu.cores_per_worker * len(gpu_ids), 1)
+    workers = math.ceil(left / cpu.cores_per_worker) if cpu_workers is None else cpu_workers
+    for number in range(count(workers, "cpu_workers")):
+        own = left // workers + (number < left % workers)
+        environment = {
+            **_threads(max(own // cpu.tasks_at_once, 1)),
+            "CUDA_VISIBLE_DEVICES": "",
+            "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
+            **cpu.environment,
+        }
+        share = cpu.memory_share / workers / cpu.tasks_at_once
+        specs.append(WorkerSpec(f"cpu{number}", "cpu", cpu.tasks_at_once, share, 1, environment))
+    return specs
+
+
+def count(value: object, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
+    return int(value)
+
+
+def _threads(threads: int) -> dict[str, str]:
+    return dict.fromkeys(_BLAS_VARIABLES, str(threads))
+
+
+def _settings(path: Path) -> dict[str, object]:
+    try:
+        document = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} must hold settings, such as 'cores_per_worker: 8'")
+    settings = {str(key).strip().lower(): value for key, value in document.items()}
+    if (version := settings.pop("format_version", 1)) != FORMAT_VERSION:
+        raise InputError(f"{path} has format_version {version!r}; this release reads only 1")
+    for key, value in settings.items():
+        if key in ("cores_per_worker", "tasks_at_once", "staging_threads"):
+            count(value, f"{path}: {key}", 1)
+        elif key == "memory_share":
+            if not isinstance(value, int | float) or not 0 < value <= 1:
+                raise InputError(f"{path}: {key} must be above 0 and at most 1, not {value!r}")
+        elif key == "environment":
+            if not isinstance(value or {}, dict):
+                raise InputError(f"{path}: {key} must map names to values, not {value!r}")
+            settings[key] = {str(name): str(text) for name, text in (value or {}).items()}
+        else:
+            raise InputError(f"{path}: {key!r} is not a setting")
+    return settings

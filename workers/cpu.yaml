@@ -1,0 +1,6 @@
+# How Cluster and `hybridsched worker` start CPU workers. See docs/cluster.md.
+format_version: 1
+cores_per_worker: 8  # the cores that GPU workers leave are shared out in groups of at most this
+tasks_at_once: 1     # a worker's cores are divided among its running tasks
+memory_share: 0.8    # of the available host memory, for all CPU workers together
+environment: {}

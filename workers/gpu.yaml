@@ -1,0 +1,7 @@
+# How Cluster and `hybridsched worker` start one worker for each GPU. See docs/cluster.md.
+format_version: 1
+cores_per_worker: 1  # kept from the CPU workers, to launch kernels
+tasks_at_once: 2     # the next task's inputs travel while this one computes
+memory_share: 0.9    # of the GPU's free memory
+staging_threads: 12  # at most; they copy into and out of pinned buffers, and sleep otherwise
+environment: {}
