@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
-from hybridsched.cost.operation import HOST, Demand, Operand
+from hybridsched.cost.operation import HOST, ON_HOST, Demand, Operand
 from hybridsched.cost.predict import program_s
 from hybridsched.cost.profile import Device
 from hybridsched.errors import DeviceError, MemoryLimitError
@@ -20,7 +20,7 @@ from hybridsched.planning.tree import Tree
 _PACKED_OPERAND_BYTES = 64 * KIB
 _PACK_BYTES = 2 * MIB
 _OVERLAP_BYTES = 4 * MIB
-# A resident operand was put there to be used again: its one upload is spread over this many uses.
+# A resident operand was put there to be used again: its first upload is spread over this many uses.
 _RESIDENT_USES = 32
 _PER_OPERAND_S = 4e-7
 _CACHED_ROUTINES = 32
@@ -194,7 +194,7 @@ class _Compiler:
                 seconds += operand.detour_s
                 moved[array == output] += nbytes
             if link and self._local[array] and array != output:
-                seconds += link.upload(nbytes) / _RESIDENT_USES
+                seconds += link.upload(nbytes) / (_RESIDENT_USES if operand.homes == ON_HOST else 1)
                 moved[0] += nbytes
         if rate := self._device.remote_bytes_per_s:
             seconds += sum(self._nbytes) / rate

@@ -27,6 +27,16 @@ Status = Literal["queued", "running", "finished", "failed", "cancelled"]
 _UNCOPIED_BYTES = 32 * MIB
 
 
+def _has_started(client: Client, futures: "list[Future[Any]]") -> bool:
+    if any(each.done() for each in futures):
+        return True
+    try:
+        executing = {key for stacks in client.call_stack().values() for key in stacks}
+    except OSError:  # a worker or the scheduler is going; the futures will tell what came of it
+        return False
+    return any(each.key in executing for each in futures)
+
+
 class Job:
     """Made by `submit`."""
 
@@ -55,8 +65,7 @@ class Job:
     def status(self) -> Status:
         """'queued', 'running', 'finished', 'failed' or 'cancelled'."""
         if self._status == "queued" and (live := self._live):
-            futures = live[2].task_futures
-            started = any(each.done() for each in futures) or live[0].call_stack(futures)
+            started = _has_started(live[0], live[2].task_futures)
             with self._lock:
                 if started and self._status == "queued":
                     self._status = "running"

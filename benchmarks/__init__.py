@@ -1,0 +1,1 @@
+"""Speed figures, each beside its peer in one run: `python -m benchmarks`."""

@@ -1,0 +1,59 @@
+"""Runs the benchmarks, prints a table and writes JSON."""
+
+import argparse
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks import cpu, integrals, networks, overlap, routing
+from benchmarks.harness import Row, Skipped
+from hybridsched.model.units import format_seconds
+
+BENCHMARKS = {
+    each.__name__: each
+    for each in (
+        *(networks.networks, integrals.integrals, overlap.overlap, routing.routing),
+        *(cpu.cpu_only, cpu.small_call, cpu.import_time, integrals.integrals_on_dask),
+    )
+}
+LINE = "{:<40} {:>9} {:>9} {:>9} {:>7} {:<10} {}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all")
+    parser.add_argument("--json", type=Path, default=Path("benchmark-results.json"))
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+    command = [sys.executable, "-m", "hybridsched", "calibrate", "--json"]
+    record: dict[str, Any] = {"calibration": json.loads(subprocess.check_output(command))}
+    record |= {"rows": [], "skipped": {}}
+    models = ", ".join(each["model"] for each in record["calibration"]["devices"].values())
+    print(f"{models}; calibrated in {format_seconds(record['calibration']['seconds'])}")
+    print(LINE.format("", "first", "ours", "peer", "figure", "verdict", "against"))
+    for name in options.names or BENCHMARKS:
+        print(name, flush=True)
+        try:
+            for row in BENCHMARKS[name]():
+                print(_line(row), flush=True)
+                summary = {"benchmark": name, "figure": row.figure, "verdict": row.verdict}
+                record["rows"].append(summary | dataclasses.asdict(row))
+        except Skipped as reason:
+            print(f"  skipped: {reason}")
+            record["skipped"][name] = str(reason)
+        options.json.write_text(json.dumps(record, indent=1))
+    print(f"JSON is in {options.json}")
+
+
+def _line(row: Row) -> str:
+    times = map(format_seconds, (row.ours.first_s, row.ours.median_s, row.theirs.median_s))
+    figure = f"{row.figure:.2f}" + ("" if row.target and row.target.is_ratio else "x")
+    return LINE.format(f"  {row.case}", *times, figure, row.verdict, row.peer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The CPU alone against opt_einsum on NumPy, and what a call and an import cost."""
+
+import functools
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+import opt_einsum
+
+import hybridsched as hs
+from benchmarks.harness import Row, Target, Timed, close_to, in_turn, random
+
+CASES = {
+    "product": ("ab,bc->ac", {"a": 640, "b": 640, "c": 640}),
+    "large product": ("ab,bc->ac", {"a": 2048, "b": 2048, "c": 2048}),
+    "transposed product": ("ba,cb->ca", {"a": 1000, "b": 1200, "c": 900}),
+    "thin product": ("ab,bc->ac", {"a": 200_000, "b": 32, "c": 32}),
+    "matrix and vector": ("ab,b->a", {"a": 6000, "b": 6000}),
+    "batched product": ("nab,nbc->nac", {"n": 400, "a": 48, "b": 48, "c": 48}),
+    "tensor times matrix": ("adb,cd->cba", {"a": 200, "b": 200, "c": 24, "d": 200}),
+    "integral transformation": ("pqrs,pi,qj,rk,sl->ijkl", dict.fromkeys("pqrsijkl", 56)),
+    "CCSD ring": (
+        "aibk,ckdj->aicjbd",
+        {"a": 24, "b": 24, "c": 20, "d": 20, "i": 8, "j": 8, "k": 8},
+    ),
+    "CCSD ladder": ("aebf,fdec->abcd", dict.fromkeys("abcdef", 36)),
+    "CCSD(T)": ("dega,gfbc->abcdef", dict.fromkeys("abcdefg", 14)),
+    "DMRG product": (
+        "awb,bstc,wxps,xyqt,cyd->apqd",
+        {**dict.fromkeys("abcd", 256), **dict.fromkeys("wxy", 5), **dict.fromkeys("pqst", 2)},
+    ),
+    "trace of a product": ("ab,ba->", {"a": 2000, "b": 2000}),
+    "outer product": ("a,b->ab", {"a": 3000, "b": 3000}),
+}
+
+
+def cpu_only() -> Iterator[Row]:
+    """The peer has its path ready and may return a transposed view; our result is contiguous."""
+    for name, (equation, sizes) in CASES.items():
+        shapes = [tuple(sizes[x] for x in term) for term in equation.split("->")[0].split(",")]
+        operands = [random(*shape) for shape in shapes]
+        runs = {
+            "ours": functools.partial(hs.contract, equation, *operands, device="cpu"),
+            "peer": functools.partial(opt_einsum.contract_expression(equation, *shapes), *operands),
+        }
+        timed = in_turn(
+            runs, close_to(np.einsum(equation, *operands, optimize=("greedy", 2**40))), 0.1
+        )
+        yield Row(name, timed["ours"], "opt_einsum on NumPy", timed["peer"], Target(0.95, 1.5))
+
+
+def small_call() -> Iterator[Row]:
+    a, b = random(8, 8), random(8, 8)
+    runs = {
+        "ours": lambda: hs.contract("ab,bc->ac", a, b),
+        "peer": lambda: opt_einsum.contract("ab,bc->ac", a, b),
+    }
+    timed = in_turn(runs, close_to(a @ b))
+    yield Row(
+        "two 8x8 matrices", timed["ours"], "opt_einsum.contract", timed["peer"], Target(1.5, 5)
+    )
+
+
+def import_time() -> Iterator[Row]:
+    samples: dict[str, list[float]] = {"hybridsched": [], "numpy": []}
+    for _ in range(8):
+        for module, seconds in samples.items():
+            code = f"from time import perf_counter as f; t = f(); import {module}; print(f() - t)"
+            seconds.append(float(subprocess.check_output([sys.executable, "-c", code])))
+    ours, theirs = (Timed(x[0], statistics.median(x[1:]), len(x) - 1) for x in samples.values())
+    yield Row("import hybridsched", ours, "import numpy", theirs, Target(3, 1.5, is_ratio=True))
