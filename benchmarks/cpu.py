@@ -1,9 +1,11 @@
 """The CPU alone against opt_einsum on NumPy, and what a call and an import cost."""
 
 import functools
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 
 import numpy as np
@@ -64,10 +66,21 @@ def small_call() -> Iterator[Row]:
 
 
 def import_time() -> Iterator[Row]:
-    samples: dict[str, list[float]] = {"hybridsched": [], "numpy": []}
-    for _ in range(8):
-        for module, seconds in samples.items():
-            code = f"from time import perf_counter as f; t = f(); import {module}; print(f() - t)"
-            seconds.append(float(subprocess.check_output([sys.executable, "-c", code])))
-    ours, theirs = (Timed(x[0], statistics.median(x[1:]), len(x) - 1) for x in samples.values())
-    yield Row("import hybridsched", ours, "import numpy", theirs, Target(3, 1.5, is_ratio=True))
+    """In fresh interpreters with compiled bytecode. Most of our import waits for the first call."""
+    statements = (
+        "import numpy",
+        "import numpy, hybridsched",
+        "import hybridsched; hybridsched.contract('a,a', [1.0], [2.0])",
+    )
+    samples: list[list[float]] = [[] for _ in statements]
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        for _ in range(8):
+            for statement, seconds in zip(statements, samples):
+                code = f"from time import perf_counter as f; t = f(); {statement}; print(f() - t)"
+                output = subprocess.check_output([sys.executable, "-c", code], env=environment)
+                seconds.append(float(output))
+    numpy, both, used = (Timed(x[1], statistics.median(x[1:]), len(x) - 1) for x in samples)
+    target = Target(3, 1.5, is_ratio=True)
+    yield Row("import, with NumPy's", both, "import numpy", numpy, target)
+    yield Row("import and a first small call", used, "import numpy", numpy, target)

@@ -10,6 +10,7 @@ import numpy as np
 import opt_einsum
 import psutil
 from distributed import Client
+from distributed.comm import inproc
 from threadpoolctl import threadpool_limits
 
 import hybridsched as hs
@@ -94,13 +95,16 @@ def _dask(
         array = array.rechunk((n, step, n, n))
         return dask.array.einsum("pjkl,pi->ijkl", array, small, optimize=True).compute()
 
+    # In one process Dask passes arrays without a copy. That transport takes no host, and would
+    # open a socket toward a public address to learn its own.
+    inproc.global_manager._ip = "127.0.0.1"
     with (
         threadpool_limits(max(cores // max(chunks, 1), 1)),
         Client(
             n_workers=processes,
             threads_per_worker=max(cores // processes, 1),
             processes=processes > 1,
-            host="127.0.0.1",
+            host="127.0.0.1" if processes > 1 else None,
             dashboard_address="127.0.0.1:0",
             memory_limit=0,
             silence_logs=logging.CRITICAL,

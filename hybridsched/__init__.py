@@ -3,9 +3,9 @@
 The names in `__all__` are the public interface. The subpackages are private.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from hybridsched.api import Plan, contract, plan, put
 from hybridsched.errors import (
     ClusterError,
     DeviceError,
@@ -14,9 +14,10 @@ from hybridsched.errors import (
     JobCancelledError,
     MemoryLimitError,
 )
-from hybridsched.runtime.arrays import Resident
 
 if TYPE_CHECKING:
+    from hybridsched.api import Plan, contract, plan, put
+    from hybridsched.runtime.arrays import Resident
     from hybridsched.runtime.cluster import Cluster, connect
 
 __version__ = "0.1.0"
@@ -36,10 +37,20 @@ __all__ = [
     "put",
 ]
 
+# Loaded on first use: the planner takes about as long to import as NumPy, and Dask far longer.
+_MODULES = {
+    **dict.fromkeys(("Plan", "contract", "plan", "put"), "api"),
+    **dict.fromkeys(("Cluster", "connect"), "runtime.cluster"),
+    "Resident": "runtime.arrays",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("Cluster", "connect"):  # these import Dask, which takes half a second
-        from hybridsched.runtime import cluster
+    if name not in _MODULES:
+        raise AttributeError(f"module 'hybridsched' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"hybridsched.{_MODULES[name]}"), name)
+    return globals()[name]
 
-        return getattr(cluster, name)
-    raise AttributeError(f"module 'hybridsched' has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,8 +1,9 @@
 """Predicted times of kernels, programs and pipelines."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from hybridsched.cost.profile import Profile
+from hybridsched.cost.profile import Link, Profile
 from hybridsched.model.dtypes import DType
 from hybridsched.model.program import Direct, Gemm, Instruction, Kernel, Loop, Program, iterations
 
@@ -13,6 +14,8 @@ _HALF_RATE_EXTENTS = {"cpu": (8, 4), "gpu": (24, 8)}
 _PER_MATRIX_S = {"cpu": 6e-8, "gpu": 2e-9}
 # What each run of an innermost loop costs NumPy's iterator, in multiply-adds.
 _CPU_INNER_LOOP_COST = 16
+# NumPy's sums keep fewer loads in flight than BLAS does, and stream at about half its rate.
+_EINSUM_TRAFFIC = 2
 
 DTYPE_NAMES = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}
 """By `dtype.char`, since `dtype.name` takes microseconds."""
@@ -41,10 +44,26 @@ def multiply_add_rate(dtype: DType, profile: Profile) -> float:
     return profile.gemm[name].rate if name else profile.direct.rate
 
 
-def pipeline_s(phases_s: Sequence[float], pieces: int, both_ways_s: float) -> float:
-    """Copy in, compute and copy out overlap, except while the pipeline fills and drains."""
-    longest_s = max(*phases_s, both_ways_s)
-    return longest_s + max(sum(phases_s) - longest_s, 0.0) / pieces
+class Copies(NamedTuple):
+    """How often a piece of one array is copied, and what each time takes."""
+
+    count: float
+    each_s: float
+    each_bytes: int
+
+
+def pipeline_s(
+    inward: Sequence[Copies], compute_s: float, outward: Sequence[Copies], pieces: int, link: Link
+) -> float:
+    """The first piece arrives and computes, and the last tile leaves, with nothing to hide them."""
+    ends_s = sum(each.each_s for each in (*inward, *outward)) + compute_s / pieces
+    upload_s, download_s = (sum((x.count - 1) * x.each_s for x in way) for way in (inward, outward))
+    busy_s = max(compute_s * (1 - 1 / pieces), download_s)
+    # Inputs travel only one piece ahead, so a copy that is longer than a piece stalls the rest.
+    stalls_s = sum((x.count - 1) * max(x.each_s - busy_s / pieces, 0.0) for x in inward)
+    moved = sum((each.count - 1) * each.each_bytes for each in (*inward, *outward))
+    middle_s = max(upload_s, busy_s + stalls_s)
+    return ends_s + max(middle_s, moved / link.duplex_bytes_per_s)
 
 
 def _gemm_s(gemm: Gemm, dtype: DType, profile: Profile) -> float:
@@ -79,6 +98,8 @@ def _direct_s(direct: Direct, dtype: DType, profile: Profile) -> float:
         work *= 1 if direct.kept else profile.threads  # threads share out kept loops only
     elements = _span(loops, 1) + _span(loops, 2) + outputs
     memory_s = elements * dtype.itemsize / profile.memory_bytes_per_s
+    if profile.kind == "cpu" and direct.summed:
+        memory_s *= _EINSUM_TRAFFIC
     return max(profile.direct(work), profile.direct.latency_s + memory_s)
 
 

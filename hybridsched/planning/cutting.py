@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridsched.cost.predict import multiply_add_rate, pipeline_s
+from hybridsched.cost.predict import Copies, multiply_add_rate, pipeline_s
 from hybridsched.cost.profile import Curve, Profile
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, Term, volume
@@ -56,7 +56,7 @@ def timing(
     """The time of all pieces with their copies, given the compute time of a full one."""
     chunks = {cut.label: cut.chunk for cut in cuts}
     filled = {cut.label: cut.extent / (cut.count * cut.chunk) for cut in cuts}
-    seconds, moved = [0.0, 0.0], [0, 0]
+    ways: tuple[list[Copies], list[Copies]] = ([], [])
     for each in traffic:
         loads = float(_bounded(count_loads(each.labels, cuts)))
         loads *= math.prod(filled.get(label, 1.0) for label in each.labels)
@@ -66,15 +66,16 @@ def timing(
             if label in chunks and depth and not row_bytes:
                 row_bytes = nbytes
         rows = nbytes // row_bytes if row_bytes else 1
-        seconds[each.outward] += loads * each.curve(nbytes + (rows - 1) * _ROW_COST_BYTES)
-        moved[each.outward] += round(loads * nbytes)
+        each_s = each.curve(nbytes + (rows - 1) * _ROW_COST_BYTES)
+        ways[each.outward].append(Copies(loads, each_s, nbytes))
+    seconds = [sum(x.count * x.each_s for x in way) for way in ways]
+    moved = [round(sum(x.count * x.each_bytes for x in way)) for way in ways]
     pieces = _bounded(count_pieces(cuts))
     compute_s = pieces * math.prod(filled.values()) * piece_s
     if profile.link is None:
         total_s = compute_s + sum(seconds)
     else:
-        both_ways_s = sum(moved) / profile.link.duplex_bytes_per_s
-        total_s = pipeline_s((*seconds, compute_s), pieces, both_ways_s if pieces > 1 else 0.0)
+        total_s = pipeline_s(ways[0], compute_s, ways[1], pieces, profile.link)
     total_s += profile.call_s + (pieces - 1) * _PIECE_LAUNCHES * profile.launch_s
     return Timing(compute_s, seconds[0], seconds[1], moved[0], moved[1], total_s)
 
