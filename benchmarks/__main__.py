@@ -5,6 +5,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ def main() -> None:
     print(LINE.format("", "first", "ours", "peer", "figure", "verdict", "against"))
     for name in options.names or BENCHMARKS:
         print(name, flush=True)
+        start = time.perf_counter()
         try:
             for row in BENCHMARKS[name]():
                 print(_line(row), flush=True)
@@ -45,6 +47,7 @@ def main() -> None:
         except Skipped as reason:
             print(f"  skipped: {reason}")
             record["skipped"][name] = str(reason)
+        print(f"  took {format_seconds(time.perf_counter() - start)}")
         options.json.write_text(json.dumps(record, indent=1))
     print(f"JSON is in {options.json}")
 

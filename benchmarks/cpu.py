@@ -48,7 +48,7 @@ def cpu_only() -> Iterator[Row]:
             "peer": functools.partial(opt_einsum.contract_expression(equation, *shapes), *operands),
         }
         timed = in_turn(
-            runs, close_to(np.einsum(equation, *operands, optimize=("greedy", 2**40))), 0.1
+            runs, close_to(np.einsum(equation, *operands, optimize=("greedy", 2**40))), 0.04
         )
         yield Row(name, timed["ours"], "opt_einsum on NumPy", timed["peer"], Target(0.95, 1.5))
 

@@ -1,5 +1,6 @@
 """Timing, checking and the record of one comparison."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -88,9 +89,14 @@ def measure(
 def in_turn(
     runs: Mapping[str, Callable[[], Any]], check: Callable[[Any], None], seconds: float = 0.05
 ) -> dict[str, Timed]:
-    """For close races: three rounds in turn, so that a noisy moment hits no side alone."""
+    """For close races: rounds in changing order, so that no side always inherits a busy machine."""
+    orders = list(itertools.permutations(runs))
     rounds = [
-        {name: measure(run, check, seconds, 3) for name, run in runs.items()} for _ in range(3)
+        {
+            name: measure(runs[name], check, seconds, 2, 3 if order is orders[0] else 1)
+            for name in order
+        }
+        for order in orders * (6 // len(orders))
     ]
     return {
         name: Timed(

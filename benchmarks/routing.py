@@ -20,7 +20,7 @@ def routing() -> Iterator[Row]:
                 device: functools.partial(hs.contract, "ab,bc->ac", make(a), make(b), device=device)
                 for device in ("auto", "gpu", "cpu")
             }
-            timed = in_turn(runs, check, 0.02)
+            timed = in_turn(runs, check, 0.01)
             best = min(("cpu", "gpu"), key=lambda device: timed[device].median_s)
             notes = {device: each.median_s for device, each in timed.items()}
             yield Row(

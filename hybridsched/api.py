@@ -173,7 +173,7 @@ def _layout(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Hasha
     for each in values:
         if type(each) is _ndarray:
             layout.append((each.shape, each.strides, each.dtype))
-        elif type(each) is Resident or is_cupy(each):
+        elif isinstance(each, Resident) or is_cupy(each):
             layout.append(signature(each))
         else:
             return _layout(as_operands(values), out)

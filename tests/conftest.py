@@ -1,12 +1,9 @@
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import hybridsched as hs
-
-ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
     "seeded",

@@ -246,4 +246,4 @@ def test_small_work_loads_nothing_heavy():
     code = "import sys, hybridsched as hs; hs.contract('a,a', [1.0], [2.0]); print(*sys.modules)"
     loaded = set(python(code).stdout.split())
     assert "hybridsched" in loaded
-    assert not loaded & {"cupy", "dask", "distributed", "cotengra", "numba"}
+    assert not loaded & {"cupy", "dask", "distributed", "cotengra", "llvmlite"}

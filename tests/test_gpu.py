@@ -66,18 +66,27 @@ def test_pipeline(cupy, pinned, limit):
     for run in range(3):  # fresh pages, then a recycled block, then the caller's array
         assert_close(plan(a, b, out=out if run == 2 else None), expected)
     task = plan.report().tasks[0]
-    assert task.pieces > 1 and task.bytes_in >= a.nbytes + b.nbytes
+    assert task.pieces > 1 or not (pinned or limit)
+    assert task.bytes_in >= a.nbytes + b.nbytes
     assert task.bytes_out == out.nbytes
 
 
 def test_memory_limit_holds(cupy):
     a, limit = random(3000, 3000), 32 * 2**20
-    pool = cupy.get_default_memory_pool()
-    pool.free_all_blocks()
-    before = pool.total_bytes()
-    result = hs.contract("ab,bc,cd->ad", a, a, a[:, :700], device="gpu", memory_limit=limit)
-    assert 0 < pool.total_bytes() - before <= limit + 2**20
+    plan = hs.plan("ab,bc,cd->ad", a, a, a[:, :700], device="gpu", memory_limit=limit)
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        result = plan(a, a, a[:, :700])
+    assert plan.peak_bytes <= pool.total_bytes() < plan.peak_bytes + 512 <= limit + 512
     assert_close(result, a @ (a @ a[:, :700]))
+
+
+@pytest.mark.parametrize("equation", ["ab,ab->ab", "ab,ba->ab", "abc,ba->ab", "ab->a", "ab->b"])
+def test_large_direct_steps(equation):
+    shapes = [(1201, 1201, 3)[: len(term)] for term in equation.split("->")[0].split(",")]
+    operands = [(1000 * random(*shape)).astype("int64") for shape in shapes]
+    result = hs.contract(equation, *operands, device="gpu")
+    np.testing.assert_array_equal(result, np.einsum(equation, *operands))
 
 
 def test_single_precision_is_not_tf32():

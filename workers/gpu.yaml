@@ -3,5 +3,5 @@ format_version: 1
 cores_per_worker: 1  # kept from the CPU workers, to launch kernels
 tasks_at_once: 2     # the next task's inputs travel while this one computes
 memory_share: 0.9    # of the GPU's free memory
-staging_threads: 12  # at most; they copy into and out of pinned buffers, and sleep otherwise
+staging_threads: 8   # for each direction; they fill and empty pinned buffers, and sleep otherwise
 environment: {}

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hybridsched.backends import native
 from hybridsched.backends.threads import Team
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
@@ -26,6 +27,7 @@ Pin = Callable[[int, int], Callable[[], None] | None]
 """Page-locks an address range, and returns what undoes that, or None if it cannot."""
 
 POOLED_BYTES = MIB
+_UNCACHED_BYTES = 16 * MIB
 _IDLE_S = 10.0
 
 
@@ -168,13 +170,27 @@ def chunks(array: Array, elements: int) -> Iterator[tuple[tuple[Any, ...], int]]
             yield (*outer, slice(at, at + step)), (row * extent + at) * inner
 
 
+def stream(destination: Array, source: Array) -> None:
+    """Copy with a cast, on one thread, to memory that this core will not read again soon."""
+    compiled = source.nbytes >= MIB and source.dtype == destination.dtype and native.loops()
+    if compiled and destination.flags.c_contiguous and source.flags.c_contiguous:
+        compiled.stream(destination.ctypes.data, source.ctypes.data, source.nbytes)
+    elif compiled and source.nbytes // len(source) >= MIB:
+        for rows in zip(destination, source):
+            stream(*rows)
+    else:
+        np.copyto(destination, source, casting="unsafe")
+
+
 def copy(destination: Array, source: Array, team: Team, add: bool = False) -> None:
     """Copy with a cast, or add, on as many threads as the size repays."""
-    share = max(destination.nbytes // (4 * team.threads), 2 * MIB) // destination.itemsize
+    share = max(destination.nbytes // (2 * team.threads), 2 * MIB) // destination.itemsize
 
     def part(index: tuple[Any, ...]) -> None:
         if add:
             np.add(destination[index], source[index], out=destination[index], casting="unsafe")
+        elif destination.nbytes >= _UNCACHED_BYTES:
+            stream(destination[index], source[index])
         else:
             np.copyto(destination[index], source[index], casting="unsafe")
 

@@ -47,7 +47,7 @@ def multiply_add_rate(dtype: DType, profile: Profile) -> float:
 class Copies(NamedTuple):
     """How often a piece of one array is copied, and what each time takes."""
 
-    count: float
+    times: float
     each_s: float
     each_bytes: int
 
@@ -57,11 +57,11 @@ def pipeline_s(
 ) -> float:
     """The first piece arrives and computes, and the last tile leaves, with nothing to hide them."""
     ends_s = sum(each.each_s for each in (*inward, *outward)) + compute_s / pieces
-    upload_s, download_s = (sum((x.count - 1) * x.each_s for x in way) for way in (inward, outward))
+    upload_s, download_s = (sum((x.times - 1) * x.each_s for x in way) for way in (inward, outward))
     busy_s = max(compute_s * (1 - 1 / pieces), download_s)
     # Inputs travel only one piece ahead, so a copy that is longer than a piece stalls the rest.
-    stalls_s = sum((x.count - 1) * max(x.each_s - busy_s / pieces, 0.0) for x in inward)
-    moved = sum((each.count - 1) * each.each_bytes for each in (*inward, *outward))
+    stalls_s = sum((x.times - 1) * max(x.each_s - busy_s / pieces, 0.0) for x in inward)
+    moved = sum((each.times - 1) * each.each_bytes for each in (*inward, *outward))
     middle_s = max(upload_s, busy_s + stalls_s)
     return ends_s + max(middle_s, moved / link.duplex_bytes_per_s)
 

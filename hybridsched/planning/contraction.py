@@ -1,5 +1,6 @@
 """The operation that contracts a tree, and its routine for each device."""
 
+import copy
 import itertools
 from dataclasses import dataclass, field
 
@@ -84,9 +85,17 @@ class _Compiler:
     def run(self) -> tuple[Routine, Demand]:
         work, device = self._work, self._device
         traffic = [self._traffic(array) for array in self._buffered]
-        cutter = Cutter(work.tree, work.sizes, work.dtype, device.profile, traffic)
+        cutters = [Cutter(work.tree, work.sizes, work.dtype, device.profile, traffic)]
         if self._on_gpu and sum(self._nbytes[i] for i in self._buffered) >= _OVERLAP_BYTES:
-            cutter.overlap()
+            overlapping = copy.copy(cutters[0])
+            overlapping.overlap()
+            cutters += [overlapping] if overlapping.cuts else []
+        # The cutter's model knows no layouts, so the programs themselves decide.
+        fitted = (self._fit(cutter, traffic) for cutter in cutters)
+        return min(fitted, key=lambda compiled: compiled[1].total_s)
+
+    def _fit(self, cutter: Cutter, traffic: list[Traffic]) -> tuple[Routine, Demand]:
+        device = self._device
         while True:
             routine, copied = self._build(cutter.cuts)
             if routine.workspace_bytes <= device.memory_bytes:

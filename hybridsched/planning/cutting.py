@@ -19,6 +19,8 @@ from hybridsched.model.routine import Cut, count_loads, count_pieces
 from hybridsched.planning.tree import Tree
 
 Chunks = dict[int, int]
+_State = tuple[Chunks, NDArray[np.float64], NDArray[np.float64]]
+"""With the elements of each node and the multiply-adds of each step, in one piece."""
 
 _CANDIDATE_TENSORS = 4
 _ROW_COST_BYTES = 512  # a copy loses about this much at the start of each contiguous row
@@ -68,8 +70,8 @@ def timing(
         rows = nbytes // row_bytes if row_bytes else 1
         each_s = each.curve(nbytes + (rows - 1) * _ROW_COST_BYTES)
         ways[each.outward].append(Copies(loads, each_s, nbytes))
-    seconds = [sum(x.count * x.each_s for x in way) for way in ways]
-    moved = [round(sum(x.count * x.each_bytes for x in way)) for way in ways]
+    seconds = [sum(x.times * x.each_s for x in way) for way in ways]
+    moved = [round(sum(x.times * x.each_bytes for x in way)) for way in ways]
     pieces = _bounded(count_pieces(cuts))
     compute_s = pieces * math.prod(filled.values()) * piece_s
     if profile.link is None:
@@ -143,18 +145,24 @@ class Cutter:
         return changed
 
     def overlap(self) -> None:
-        """Cut while that hides more of the copies behind compute than it costs."""
+        """Cut while that hides more of the copies behind compute than it costs.
+
+        Every depth of each outer label is tried, since a first halving often gains nothing.
+        """
         largest = sorted(self._traffic, key=lambda each: -volume(each.labels, self._sizes))
         while True:
-            labels = [
-                label
-                for each in largest[:_CANDIDATE_TENSORS]
-                for label in [x for x in each.labels if self._chunk(x) > 1][:2]
-            ]
-            scores = {label: -self._time_s(*self._halved(label)) for label in labels}
-            if not scores or -max(scores.values()) > 0.99 * self.total_s:
+            best, best_s = None, self.total_s
+            for each in largest[:_CANDIDATE_TENSORS]:
+                for label in [x for x in each.labels if self._chunk(x) > 1][:2]:
+                    chunk = self._chunk(label)
+                    while chunk > 1:
+                        chunk = smaller_chunk(self._sizes[label], chunk)
+                        state = self._with_chunk(label, chunk)
+                        if (seconds := self._time_s(*state)) < 0.99 * best_s:
+                            best, best_s = state, seconds
+            if best is None:
                 return
-            self._halve_best(scores)
+            self._chunks, self._nodes, self._steps = best
 
     def share(self, parts: int, sum_bytes_per_s: float) -> None:
         """Cut into at least `parts` parts, where that is possible, repeating the least work."""
@@ -184,8 +192,10 @@ class Cutter:
             labels.update((x, None) for x in self._terms[node] if self._chunk(x) > 1)
         return list(labels)
 
-    def _halved(self, label: int) -> tuple[Chunks, NDArray[np.float64], NDArray[np.float64]]:
-        chunk = smaller_chunk(self._sizes[label], self._chunk(label))
+    def _halved(self, label: int) -> _State:
+        return self._with_chunk(label, smaller_chunk(self._sizes[label], self._chunk(label)))
+
+    def _with_chunk(self, label: int, chunk: int) -> _State:
         nodes, steps = self._nodes.copy(), self._steps.copy()
         nodes[self._nodes_with[label]] *= chunk / self._chunk(label)
         steps[self._steps_with[label]] *= chunk / self._chunk(label)

@@ -88,7 +88,7 @@ def is_cupy(value: object) -> bool:
 
 
 def as_operand(value: Any, owner: str) -> Any:
-    if type(value) is np.ndarray or type(value) is Resident or is_cupy(value):
+    if type(value) is np.ndarray or isinstance(value, Resident) or is_cupy(value):
         return value
     try:
         return np.asarray(value)

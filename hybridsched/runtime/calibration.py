@@ -28,10 +28,11 @@ if TYPE_CHECKING:
     from hybridsched.backends.gpu.engine import GpuEngine
 
 _SIDES = (4, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
-_COPY_BYTES = (4 * KIB, 128 * KIB, 512 * KIB, 2 * MIB, 8 * MIB, 32 * MIB, 128 * MIB)
+_COPY_BYTES = (4 * KIB, 128 * KIB, 512 * KIB, 2 * MIB, 8 * MIB, 16 * MIB, 32 * MIB, 128 * MIB)
 _POINT_S = 0.006  # spent on repeats of one size
 _LONG_ENOUGH_S = 0.012  # a curve ends at the first size that takes this long
 _GPU_REPEATS = 8  # launches between two waits, so that the wait does not count
+_BLAS_SPIN_S = 0.15  # after a product OpenBLAS's threads spin, and would slow ours threefold
 _DOUBLE = np.dtype("float64")
 
 
@@ -47,6 +48,7 @@ def calibrate_gpu(engine: "GpuEngine", model: str, staging_threads: int) -> Prof
     for array in memory:
         engine.upload(host, array)
     probe = _Probe(engine, memory, _GPU_REPEATS)
+    time.sleep(_BLAS_SPIN_S)
     return _profile(probe, "gpu", model, staging_threads, _link(engine, host, memory))
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hybridsched.backends.gpu.engine import GpuEngine
 
 CPU = "cpu"
-_STAGING_THREADS = 12
+_STAGING_THREADS = 8  # for each direction; more only contend for the GIL
 
 
 class Machine:

@@ -40,7 +40,7 @@ class Chooser:
         if self._runs >= self._retry_at:
             self._retry_at *= 4
             for other, other_s in enumerate(expected_s):
-                if other != self.choice and other_s < _CLOSE * best_s:
+                if other != self.choice and self._warm[other] and other_s < _CLOSE * best_s:
                     self._samples[other].clear()
                     self.choice = other
                     break

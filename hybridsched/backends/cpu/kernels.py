@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from hybridsched.backends import host_memory
 from hybridsched.backends.cpu.blas import limited_blas
-from hybridsched.backends.cpu.permute import Permuter
+from hybridsched.backends.cpu.permute import permute
 from hybridsched.backends.host_memory import Array, chunks
 from hybridsched.backends.threads import Team
 from hybridsched.model.dtypes import DType
@@ -29,7 +29,6 @@ _THIN = 256
 class Kernels:
     def __init__(self, team: Team) -> None:
         self._team = team
-        self.permuter = Permuter(team)
 
     def step(self, instruction: Instruction, dtype: DType, adds: bool = False) -> Step:
         """Only a permutation can add to its output."""
@@ -43,7 +42,7 @@ class Kernels:
             return lambda x: host_memory.copy(c(x), a(x), self._team, add=True)
         if iterations(loops) <= _SMALL_COPY:
             return lambda x: np.copyto(c(x), a(x))
-        return lambda x: self.permuter.copy(loops, a(x), c(x))
+        return lambda x: permute(loops, a(x), c(x), self._team)
 
     def _gemm(self, gemm: Gemm, instruction: Instruction, dtype: DType) -> Step:
         m, n, k = gemm.m, gemm.n, gemm.k

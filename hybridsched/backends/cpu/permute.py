@@ -3,72 +3,43 @@
 import functools
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from hybridsched.backends import host_memory
+from hybridsched.backends import host_memory, native
 from hybridsched.backends.host_memory import Array
 from hybridsched.backends.threads import Team
 from hybridsched.backends.tiles import tile
-from hybridsched.model.dtypes import DType
-from hybridsched.model.program import Loop, iterations
+from hybridsched.model.program import Loop
 from hybridsched.model.units import KIB, MIB
 
 _LONG_RUN_BYTES = 512
-_TILE_BYTES = 16 * KIB  # source and destination stay in the first-level cache
-_LEAST_TILED_BYTES = 64 * KIB
+_TILE_ELEMENTS = 1024  # source, destination and offsets stay in the first-level cache
+_LEAST_TILED_BYTES = 128 * KIB
 _BYTES_PER_THREAD = MIB
-_WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 
 
-class Permuter:
-    """Loads the compiled loop only once NumPy's copies have cost about as much as loading does."""
+def permute(loops: tuple[Loop, ...], source: Array, destination: Array, team: Team) -> None:
+    """The arrays have one axis for each loop."""
+    inner, itemsize = loops[-1], source.itemsize
+    long_runs = inner.a == inner.c == 1 and inner.extent * itemsize >= _LONG_RUN_BYTES
+    compiled = None if long_runs or source.nbytes < _LEAST_TILED_BYTES else native.loops()
+    if compiled is None or itemsize not in compiled.permute:
+        host_memory.copy(destination, source, team)
+        return
+    loop, (origins, elements) = compiled.permute[itemsize], _tables(loops)
+    arrays, tiles = (destination.ctypes.data, source.ctypes.data), len(origins)
+    first, each = origins.ctypes.data, (elements.ctypes.data, len(elements))
+    step = -(-tiles // min(max(source.nbytes // _BYTES_PER_THREAD, 1), 2 * team.threads))
 
-    def __init__(self, team: Team, patience_bytes: int = 128 * MIB) -> None:
-        self._team = team
-        self._patience_bytes = patience_bytes
+    def part(at: int) -> None:
+        loop(*arrays, first + at * origins.strides[0], min(step, tiles - at), *each)
 
-    def copy(self, loops: tuple[Loop, ...], source: Array, destination: Array) -> None:
-        """The arrays have one axis for each loop."""
-        if _wants_tiles(loops, source.dtype) and source.flags.aligned and destination.flags.aligned:
-            self._patience_bytes -= destination.nbytes
-            if self._patience_bytes < 0:
-                self._tiled(loops, source, destination)
-                return
-        host_memory.copy(destination, source, self._team)
-
-    def _tiled(self, loops: tuple[Loop, ...], source: Array, destination: Array) -> None:
-        from hybridsched.backends.cpu.compiled import permute_tiles
-
-        reads, writes, read_origins, write_origins = _tables(loops, source.itemsize)
-        flat = _flat(source, writeable=False), _flat(destination, writeable=True)
-        parts = min(max(destination.nbytes // _BYTES_PER_THREAD, 1), 4 * self._team.threads)
-        step = -(-len(read_origins) // parts)
-
-        def part(at: int) -> None:
-            tiles = slice(at, at + step)
-            permute_tiles(*flat, reads, writes, read_origins[tiles], write_origins[tiles])
-
-        self._team.run(part, range(0, len(read_origins), step))
+    team.run(part, range(0, tiles, step))
 
 
-def _wants_tiles(loops: tuple[Loop, ...], dtype: DType) -> bool:
-    if iterations(loops) * dtype.itemsize < _LEAST_TILED_BYTES or dtype.itemsize not in _WORDS:
-        return False
-    inner = loops[-1]
-    long_runs = inner.a == inner.c == 1 and inner.extent * dtype.itemsize >= _LONG_RUN_BYTES
-    return not long_runs and all(loop.a >= 0 and loop.c > 0 for loop in loops)
-
-
-@functools.lru_cache(maxsize=256)
-def _tables(loops: tuple[Loop, ...], itemsize: int) -> tuple[Array, ...]:
-    tiling = tile(loops, min(_TILE_BYTES // itemsize, 2048))
-    a, c = [loop.a for loop in loops], [loop.c for loop in loops]
-    order = tiling.write_order
-    tables = (tiling.offsets(order, a), tiling.offsets(order, c), *map(tiling.origins, (a, c)))
-    return tuple(table.astype(np.uint64) for table in tables)  # unsigned: no check for wrapping
-
-
-def _flat(array: Array, writeable: bool) -> Array:
-    span = 1 + sum((n - 1) * s for n, s in zip(array.shape, array.strides)) // array.itemsize
-    flat = as_strided(array, (span,), (array.itemsize,), writeable=writeable)
-    return flat.view(_WORDS[array.itemsize])
+@functools.lru_cache(maxsize=128)
+def _tables(loops: tuple[Loop, ...]) -> tuple[Array, Array]:
+    """Read and write offsets of each tile, and of each element in a tile."""
+    tiling = tile(loops, _TILE_ELEMENTS)
+    both = [loop.a for loop in loops], [loop.c for loop in loops]
+    origins = np.stack([tiling.origins(strides) for strides in both], axis=1)
+    return origins, np.stack([tiling.offsets(tiling.write_order, x) for x in both], axis=1)

@@ -35,6 +35,8 @@ class Card:
             self._workspace = cupy.cuda.Memory(cublas.WORKSPACE_BYTES)
             self.compute = Lane(self._workspace)
             self.recording = Lane(self._workspace)
+        # In the common pool, a long-lived table would keep a large block from being freed.
+        self.table_pool = cupy.cuda.MemoryPool()
         self.launching = threading.Lock()
         self.kernels = functools.cache(self._compile)
 

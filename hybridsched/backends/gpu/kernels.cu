@@ -72,17 +72,16 @@ struct Step {
     i64 splits, terms_per_split;
     i64 lane_bits;     // 2^lane_bits threads share the sum of one output
     i64 lanes_inside;  // whether those threads are neighbours
+    i64 rounds;        // groups of outputs that a block takes in turn; 1 unless lane_bits is 0
     i64 first_block, kept, summed;
     // followed by the kept loops, then the summed ones
 };
 
-// table[index] is the place of the step; if the launch is shared, there is one for each block.
-extern "C" __global__ void __launch_bounds__(THREADS)
-direct(const i64* __restrict__ table, i64 index, int shared, int accumulate) {
+__device__ inline void direct_round(const i64* __restrict__ table, const Step& step, int round,
+                                    int accumulate) {
     __shared__ i64 term_a[TERM_BATCH], term_b[TERM_BATCH];
     __shared__ Sum partial[THREADS];
 
-    const Step& step = *(const Step*)(table + table[index + (shared ? blockIdx.x : 0)]);
     const Loop* kept = (const Loop*)(&step + 1);
     const Loop* summed = kept + step.kept;
     const int thread = threadIdx.x, lane_bits = step.lane_bits;
@@ -92,7 +91,8 @@ direct(const i64* __restrict__ table, i64 index, int shared, int accumulate) {
 
     const unsigned block = blockIdx.x - (unsigned)step.first_block;
     const unsigned split = block % (unsigned)step.splits;
-    const i64 output = (i64)(block / (unsigned)step.splits) * slots + slot;
+    const int rounds = step.rounds;
+    const i64 output = ((i64)(block / (unsigned)step.splits) * rounds + round) * slots + slot;
     const bool active = output < step.outputs, has_b = step.has_b;
     const Offsets at = locate(active ? output : 0, kept, step.kept);
     const Value* a = step.a.in(table) + at.a;
@@ -143,6 +143,13 @@ direct(const i64* __restrict__ table, i64 index, int shared, int accumulate) {
         Value* c = step.c.in(table) + at.c + split * step.outputs;
         *c = (Value)(accumulate ? (Sum)*c + sum : sum);
     }
+}
+
+// table[index] is the place of the step; if the launch is shared, there is one for each block.
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
+direct(const i64* __restrict__ table, i64 index, int shared, int accumulate) {
+    const Step& step = *(const Step*)(table + table[index + (shared ? blockIdx.x : 0)]);
+    for (int round = 0; round < step.rounds; ++round) direct_round(table, step, round, accumulate);
 }
 
 struct TileLoop {

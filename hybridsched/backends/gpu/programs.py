@@ -43,7 +43,7 @@ class LoadedProgram:
         self._in_table = b""
         self._table = None
         if len(table.words) > buffers:
-            self._table = card.allocate(8 * len(table.words))
+            self._table = card.table_pool.malloc(8 * len(table.words))
             self._write(np.array(table.words, np.int64))
 
     def launch(self, pointers: Pointers, accumulate: bool) -> None:

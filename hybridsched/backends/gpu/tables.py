@@ -15,6 +15,8 @@ from hybridsched.model.program import Direct, Instruction, iterations
 THREADS = 256
 _TILE_ELEMENTS = 4 * THREADS
 _BUSY_THREADS = 2**16
+# A new block waits for its table before its data, so large steps give each block more to do.
+_OUTPUTS_PER_ROUND, _MOST_ROUNDS = 2**18, 16
 
 _REALS = {4: "float", 8: "double"}
 _INTEGERS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
@@ -53,11 +55,12 @@ class Table:
             assert isinstance(kernel, Direct)
             outputs, terms = iterations(kernel.kept), iterations(kernel.summed)
             lanes, inside = _lanes(kernel)
-            count = -(-outputs // (THREADS // lanes)) * kernel.splits
+            rounds = min(max(outputs // _OUTPUTS_PER_ROUND, 1), _MOST_ROUNDS) if lanes == 1 else 1
+            count = -(-outputs // (rounds * THREADS // lanes)) * kernel.splits
             places += [len(self.words)] * (count if shared else 1)
             self.words += [*each.a, *(each.b or each.a), *each.c, kernel.has_b, outputs, terms]
             self.words += [kernel.splits, -(-terms // kernel.splits), lanes.bit_length() - 1]
-            self.words += [inside, blocks, len(kernel.kept), len(kernel.summed)]
+            self.words += [inside, rounds, blocks, len(kernel.kept), len(kernel.summed)]
             for loop in (*kernel.kept[::-1], *kernel.summed[::-1]):
                 self.words += loop
             blocks += count

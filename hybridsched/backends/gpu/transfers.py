@@ -12,14 +12,15 @@ from cupy.cuda import runtime
 
 from hybridsched.backends.gpu.cuda import Card, new_event
 from hybridsched.backends.host_memory import Array, chunks
+from hybridsched.backends.host_memory import stream as stream_copy
 from hybridsched.backends.threads import Team
 from hybridsched.model.dtypes import DType
 from hybridsched.model.program import Loop, fuse
 from hybridsched.model.units import KIB, MIB
 
 SLOT_BYTES = 8 * MIB
-_LEAST_CHUNK_BYTES = MIB  # waking another thread costs about as much as copying this
-_LEAST_UNSTAGED_BYTES = 64 * KIB
+_LEAST_CHUNK_BYTES = 2 * MIB  # waking another thread costs about as much as copying this
+_DRIVER_STAGED_BYTES = 8 * MIB  # up to here the driver's own staging beats waking ours
 _LEAST_ROW_BYTES, _LARGEST_PITCH = KIB, 2**31 - 1
 _PINNED_MEMORY, _PORTABLE = 1, 1  # cudaMemoryTypeHost, cudaHostRegisterPortable
 
@@ -68,7 +69,7 @@ class _Direction:
 
     def staged(self, job: Callable[[Array, int], None], host: Array, dtype: DType) -> None:
         """Run `job` on each chunk of the array, with the chunk's place on the GPU in bytes."""
-        share = host.size * dtype.itemsize // (2 * self.team.threads)
+        share = host.size * dtype.itemsize // self.team.threads
         elements = min(max(share, _LEAST_CHUNK_BYTES), SLOT_BYTES) // dtype.itemsize
         if host.size <= elements:
             job(host, 0)
@@ -88,7 +89,7 @@ class Transfers:
     def upload(self, host: Array, address: int, dtype: DType) -> None:
         """Queue the copy. A pinned array is read until `uploaded` happens; no other is."""
         stream, kind = self._in.stream, runtime.memcpyHostToDevice
-        if rows := _pinned_rows(host, dtype):
+        if rows := _unstaged_rows(host, dtype):
             count, width, pitch = rows
             _copy_rows(address, width, host.ctypes.data, pitch, width, count, kind, stream.ptr)
             return
@@ -96,7 +97,7 @@ class Transfers:
         def send(part: Array, offset: int) -> None:
             with self._in.slot() as slot:
                 room = np.ndarray(part.shape, dtype, slot.bytes)
-                np.copyto(room, part, casting="unsafe")
+                stream_copy(room, part)
                 runtime.memcpyAsync(address + offset, slot.address, room.nbytes, kind, stream.ptr)
                 slot.copied.record(stream)
 
@@ -118,7 +119,7 @@ class Transfers:
     def download(self, host: Array, address: int, dtype: DType) -> None:
         """Returns once the array is filled."""
         stream, kind = self._out.stream, runtime.memcpyDeviceToHost
-        if rows := _pinned_rows(host, dtype):
+        if rows := _unstaged_rows(host, dtype):
             count, width, pitch = rows
             _copy_rows(host.ctypes.data, pitch, address, width, width, count, kind, stream.ptr)
             new_event(stream).synchronize()
@@ -130,7 +131,7 @@ class Transfers:
                 runtime.memcpyAsync(slot.address, address + offset, room.nbytes, kind, stream.ptr)
                 slot.copied.record(stream)
                 slot.copied.synchronize()
-                np.copyto(part, room, casting="unsafe")
+                stream_copy(part, room)
 
         self._out.staged(fetch, host, dtype)
 
@@ -161,11 +162,13 @@ def pin(address: int, nbytes: int) -> Callable[[], None] | None:
     return unpin
 
 
-def _pinned_rows(host: Array, dtype: DType) -> tuple[int, int, int] | None:
-    """Count, width and pitch in bytes, if the copy engine can reach the array as it lies."""
-    if host.nbytes < _LEAST_UNSTAGED_BYTES or host.dtype != dtype:
+def _unstaged_rows(host: Array, dtype: DType) -> tuple[int, int, int] | None:
+    """Count, width and pitch in bytes, if the array is best left to the driver as it lies."""
+    if host.dtype != dtype:
         return None
     if host.flags.c_contiguous:
+        if host.nbytes <= _DRIVER_STAGED_BYTES:
+            return 1, host.nbytes, host.nbytes
         count, width, pitch = 1, host.nbytes, host.nbytes
     else:
         loops = fuse(Loop(n, stride, 0, 0) for n, stride in zip(host.shape, host.strides))

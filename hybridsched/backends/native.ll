@@ -1,0 +1,69 @@
+; The two host loops that NumPy has no quick form of. native.py compiles them for this processor,
+; with WORD and WIDTH replaced for each element size.
+
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+
+; memcpy with stores that bypass the cache, which saves reading each destination line first.
+; The C library only does that for copies far larger than a staging buffer. Needs 64 bytes or more.
+define void @stream(ptr %to, ptr %from, i64 %bytes) {
+start:
+  %address = ptrtoint ptr %to to i64
+  %negated = sub i64 0, %address
+  %head = and i64 %negated, 63
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %head, i1 false)
+  br label %test
+test:
+  %at = phi i64 [%head, %start], [%next, %line]
+  %source = getelementptr i8, ptr %from, i64 %at
+  %target = getelementptr i8, ptr %to, i64 %at
+  %left = sub i64 %bytes, %at
+  %whole = icmp uge i64 %left, 64
+  br i1 %whole, label %line, label %tail
+line:
+  %value = load <8 x i64>, ptr %source, align 1
+  store <8 x i64> %value, ptr %target, align 64, !nontemporal !0
+  %next = add i64 %at, 64
+  br label %test
+tail:
+  call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %left, i1 false)
+  fence seq_cst
+  ret void
+}
+
+!0 = !{i32 1}
+
+; for each of the tiles, and each of the elements of a tile:
+;     to[origin.write + element.write] = from[origin.read + element.read]
+; Both lists hold (read, write) pairs of offsets, and neither is empty.
+define void @permuteWIDTH(ptr %to, ptr %from, ptr %origins, i64 %tiles, ptr %elements, i64 %size) {
+start:
+  br label %tile
+tile:
+  %t = phi i64 [0, %start], [%next_t, %tile_done]
+  %origin_at = getelementptr {i64, i64}, ptr %origins, i64 %t
+  %origin = load {i64, i64}, ptr %origin_at
+  %origin_read = extractvalue {i64, i64} %origin, 0
+  %origin_write = extractvalue {i64, i64} %origin, 1
+  %tile_from = getelementptr WORD, ptr %from, i64 %origin_read
+  %tile_to = getelementptr WORD, ptr %to, i64 %origin_write
+  br label %element
+element:
+  %e = phi i64 [0, %tile], [%next_e, %element]
+  %offsets_at = getelementptr {i64, i64}, ptr %elements, i64 %e
+  %offsets = load {i64, i64}, ptr %offsets_at
+  %read = extractvalue {i64, i64} %offsets, 0
+  %write = extractvalue {i64, i64} %offsets, 1
+  %source = getelementptr WORD, ptr %tile_from, i64 %read
+  %target = getelementptr WORD, ptr %tile_to, i64 %write
+  %value = load WORD, ptr %source, align 1
+  store WORD %value, ptr %target, align 1
+  %next_e = add i64 %e, 1
+  %more_elements = icmp ult i64 %next_e, %size
+  br i1 %more_elements, label %element, label %tile_done
+tile_done:
+  %next_t = add i64 %t, 1
+  %more_tiles = icmp ult i64 %next_t, %tiles
+  br i1 %more_tiles, label %tile, label %done
+done:
+  ret void
+}
