@@ -78,7 +78,7 @@ def test_workers_never_oversubscribe(cores, gpus, cpu_workers):
     ("text", "message"),
     [
         ("cores_per_worker: 0", "from 1"),
-        ("cores: 4", "'cores' is not a setting"),
+        ("cores: 4", "cores is not a setting"),
         ("memory_share: 80", "at most 1"),
         ("format_version: 2", "format_version 2"),
         ("[", "cannot be read"),
@@ -88,6 +88,14 @@ def test_bad_profiles(tmp_path, text, message):
     (tmp_path / "cpu.yaml").write_text(text)
     with pytest.raises(hs.InputError, match=message):
         hs.Cluster(profiles=tmp_path)
+
+
+def test_profile_values_stay_as_typed(tmp_path):
+    text = 'Cores_Per_Worker: "4"\r\nenvironment:\r\n  A: no\r\n  B: 007\r\n  C:\r\n'
+    (tmp_path / "cpu.yaml").write_text(text, encoding="utf-16")
+    profile = read_profile("cpu", tmp_path)
+    assert (profile.cores_per_worker, profile.memory_share) == (4, 0.8)
+    assert profile.environment == {"A": "no", "B": "007", "C": ""}
 
 
 def test_stored_formats_of_version_1():

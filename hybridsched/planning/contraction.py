@@ -15,7 +15,7 @@ from hybridsched.model.units import KIB, MIB
 from hybridsched.planning.arena import aligned, padded
 from hybridsched.planning.cutting import Cutter, Traffic, timing
 from hybridsched.planning.layouts import dense
-from hybridsched.planning.lowering import lower
+from hybridsched.planning.lowering import Lowering
 from hybridsched.planning.tree import Tree
 
 _PACKED_OPERAND_BYTES = 64 * KIB
@@ -139,9 +139,9 @@ class _Compiler:
         for extents in itertools.product(*(cut.lengths for cut in cuts)):
             sizes = resized(work.sizes, cuts, extents)
             strides = [self._strides(array, sizes) for array in range(len(self._arrays))]
-            lowered = lower(
+            lowered = Lowering(
                 work.tree, sizes, work.dtype, strides, self._device.profile, accumulates
-            )
+            ).run()
             programs[extents] = lowered.program
             copied |= lowered.copied
         end = max(program.arena_bytes for program in programs.values())

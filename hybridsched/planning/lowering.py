@@ -37,19 +37,9 @@ class Lowered:
     """The arrays, operands and output, of which the arena holds a copy."""
 
 
-def lower(
-    tree: Tree,
-    sizes: Shape,
-    dtype: DType,
-    strides: Sequence[Shape],
-    profile: Profile,
-    accumulates: bool,
-) -> Lowered:
+class Lowering:
     """`strides` are those of the operands and the output; `accumulates` if runs add to it."""
-    return _Lowering(tree, sizes, dtype, strides, profile, accumulates).run()
 
-
-class _Lowering:
     def __init__(
         self,
         tree: Tree,

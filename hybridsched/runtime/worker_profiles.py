@@ -108,25 +108,39 @@ def _threads(threads: int) -> dict[str, str]:
 
 
 def _settings(path: Path) -> dict[str, object]:
+    """Every value is read as text, so that a variable set to `no` or `007` stays that."""
     try:
-        document = yaml.safe_load(path.read_bytes()) or {}
+        document = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold settings, such as 'cores_per_worker: 8'")
-    settings = {str(key).strip().lower(): value for key, value in document.items()}
-    if (version := settings.pop("format_version", 1)) != FORMAT_VERSION:
-        raise InputError(f"{path} has format_version {version!r}; this release reads only 1")
-    for key, value in settings.items():
-        if key in ("cores_per_worker", "tasks_at_once", "staging_threads"):
-            count(value, f"{path}: {key}", 1)
-        elif key == "memory_share":
-            if not isinstance(value, int | float) or not 0 < value <= 1:
-                raise InputError(f"{path}: {key} must be above 0 and at most 1, not {value!r}")
-        elif key == "environment":
-            if not isinstance(value or {}, dict):
-                raise InputError(f"{path}: {key} must map names to values, not {value!r}")
-            settings[key] = {str(name): str(text) for name, text in (value or {}).items()}
-        else:
-            raise InputError(f"{path}: {key!r} is not a setting")
-    return settings
+    texts = {key.strip().lower(): value for key, value in document.items()}
+    if _number(version := texts.pop("format_version", "1")) != FORMAT_VERSION:
+        raise InputError(f"{path} has format_version {version}; this release reads only 1")
+    return {key: _setting(key, value, f"{path}: {key}") for key, value in texts.items()}
+
+
+def _setting(key: str, text: object, name: str) -> object:
+    number = _number(text)
+    if key in ("cores_per_worker", "tasks_at_once", "staging_threads"):
+        return count(int(number) if number.is_integer() else text, name, 1)
+    if key == "memory_share":
+        if not 0 < number <= 1:
+            raise InputError(f"{name} must be above 0 and at most 1, not {text!r}")
+        return number
+    if key == "environment":
+        variables = text or {}
+        if not isinstance(variables, dict) or not all(
+            isinstance(x, str) for x in variables.values()
+        ):
+            raise InputError(f"{name} must map names to text, not {text!r}")
+        return variables
+    raise InputError(f"{name} is not a setting")
+
+
+def _number(text: object) -> float:
+    try:
+        return float(str(text))
+    except ValueError:
+        return math.nan
