@@ -108,7 +108,7 @@ def test_progress_then_ctrl_c(tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         assert process.stderr.readline().startswith("dashboard")
-        assert process.stderr.readline().startswith("contracting")
+        assert any(line.startswith("contracting") for line in process.stderr)
         workers = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()

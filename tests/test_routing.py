@@ -81,6 +81,11 @@ def test_copies_overlap_compute():
     assert demand.pieces > 4 and demand.total_s < 0.75 * (demand.compute_s + demand.transfer_s)
 
 
+def test_long_work_comes_in_short_pieces():
+    demand = routed(Snapshot((CPU,)), "ab,bc", [(16384, 16384)] * 2).demand
+    assert demand.total_s / demand.pieces < 4 and demand.multiply_adds == 16384**3
+
+
 def test_an_intermediate_waits_on_the_gpu_that_reads_it():
     equation, count, pairs = TWO_SUBTREES
     work, arrays = problem(equation, [(16384, 16384)] * count, pairs)

@@ -61,8 +61,9 @@ def run(
         raise InputError(f"{file} has sizes but no tensors, so it can only be planned")
     link = None
     if in_process:
-        plan = Plan(network.arguments(), options, reused=False)
         with output.progress_bar() as update:
+            plan = Plan(network.arguments(), options, reused=False)
+            update(0.0)
             result = plan(*network.tensors, progress=update)
         report = plan.report()
     else:
@@ -96,7 +97,8 @@ def plan(
 ) -> None:
     """Print the steps, routes, bytes and predicted time of a network file, and run nothing."""
     options = parse_options(None, optimize, device, memory_limit)
-    planned = Plan(load_network(file).arguments(), options, reused=False)
+    with output.progress_bar():
+        planned = Plan(load_network(file).arguments(), options, reused=False)
     if json:
         output.print_json({**planned.report().to_dict(), "path": planned.path})
     else:
@@ -197,13 +199,13 @@ def _embedded(device: str, cpu_workers: int | None, gpus: int | None) -> "hs.Clu
 
 
 def _run_job(cluster: Any, arguments: list[Any], options: Options) -> tuple[Any, Report]:
-    job = cluster.submit(
-        *arguments,
-        optimize=options.optimize,
-        device=options.device,
-        memory_limit=options.memory_limit,
-    )
     with output.progress_bar() as update:
+        job = cluster.submit(
+            *arguments,
+            optimize=options.optimize,
+            device=options.device,
+            memory_limit=options.memory_limit,
+        )
         while not job.wait(0.1):
             update(job.progress)
     return job.result(), job.report()

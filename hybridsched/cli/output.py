@@ -5,7 +5,7 @@ import json
 import math
 import os
 import sys
-import time
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -69,23 +69,24 @@ def save(path: Path, array: Any) -> None:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal; in a log, a line now and then."""
-    console, start = Console(stderr=True), time.monotonic()
+    """A bar on a terminal; in a log, a line now and then. It says 'planning' until first told."""
+    console, done = Console(stderr=True), threading.Event()
     bar = Progress(console=console, transient=True, redirect_stdout=False)
-    task, next_line = bar.add_task("contracting", total=1.0), start + 4 * _QUIET_S
+    task = bar.add_task("planning", total=None)
 
-    def update(share: float) -> None:
-        nonlocal next_line
-        now = time.monotonic()
-        if console.is_terminal and now > start + _QUIET_S:
-            bar.update(task, completed=share)
-            bar.start()
-        elif now > next_line:
-            note(f"contracting: {share:.0%}")
-            next_line = now + _PLAIN_EVERY_S
+    def show() -> None:
+        if console.is_terminal and not done.wait(_QUIET_S):
+            with bar:
+                done.wait()
+        pause_s = 4 * _QUIET_S
+        while not done.wait(pause_s):
+            state, pause_s = bar.tasks[0], _PLAIN_EVERY_S
+            note(f"{state.description}: {state.completed:.0%}" if state.total else "planning")
 
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
     try:
-        yield update
+        yield lambda share: bar.update(task, description="contracting", total=1.0, completed=share)
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        done.set()
+        thread.join()

@@ -23,6 +23,8 @@ _PACK_BYTES = 2 * MIB
 _OVERLAP_BYTES = 4 * MIB
 # A resident operand was put there to be used again: its first upload is spread over this many uses.
 _RESIDENT_USES = 32
+# Progress, Ctrl-C and cancelling act between pieces, so long ones are cut if that is cheap.
+_LONGEST_PIECE_S, _COST_OF_SHORT_PIECES = 2.0, 1.05
 _PER_OPERAND_S = 4e-7
 _CACHED_ROUTINES = 32
 
@@ -91,8 +93,15 @@ class _Compiler:
             overlapping.overlap()
             cutters += [overlapping] if overlapping.cuts else []
         # The cutter's model knows no layouts, so the programs themselves decide.
-        fitted = (self._fit(cutter, traffic) for cutter in cutters)
-        return min(fitted, key=lambda compiled: compiled[1].total_s)
+        fitted = {cutter: self._fit(cutter, traffic) for cutter in cutters}
+        cutter = min(fitted, key=lambda each: fitted[each][1].total_s)
+        demand = fitted[cutter][1]
+        if demand.total_s > 2 * _LONGEST_PIECE_S * demand.pieces:
+            cutter.share(int(demand.total_s / _LONGEST_PIECE_S), device.profile.memory_bytes_per_s)
+            shorter = self._fit(cutter, traffic)
+            if shorter[1].total_s <= _COST_OF_SHORT_PIECES * demand.total_s:
+                return shorter
+        return fitted[cutter]
 
     def _fit(self, cutter: Cutter, traffic: list[Traffic]) -> tuple[Routine, Demand]:
         device = self._device
