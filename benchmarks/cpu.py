@@ -1,8 +1,10 @@
 """The CPU alone against opt_einsum on NumPy, and what a call and an import cost."""
 
 import functools
+import math
 import os
 import statistics
+import string
 import subprocess
 import sys
 import tempfile
@@ -39,8 +41,8 @@ CASES = {
 
 
 def cpu_only() -> Iterator[Row]:
-    """The peer has its path ready and may return a transposed view; our result is contiguous."""
-    for name, (equation, sizes) in CASES.items():
+    """The peer has its path ready. Either side may return a transposed view."""
+    for name, (equation, sizes) in {**CASES, **_random_cases(12)}.items():
         shapes = [tuple(sizes[x] for x in term) for term in equation.split("->")[0].split(",")]
         operands = [random(*shape) for shape in shapes]
         runs = {
@@ -51,6 +53,20 @@ def cpu_only() -> Iterator[Row]:
             runs, close_to(np.einsum(equation, *operands, optimize=("greedy", 2**40))), 0.04
         )
         yield Row(name, timed["ours"], "opt_einsum on NumPy", timed["peer"], Target(0.95, 1.5))
+
+
+def _random_cases(count: int) -> dict[str, tuple[str, dict[str, int]]]:
+    """Two tensors with up to three labels of each role, in any order: cases that nobody picked."""
+    rng, cases = np.random.default_rng(0), {}
+    while len(cases) < count:
+        letters = iter(string.ascii_lowercase)
+        m, n, k = ([next(letters) for _ in range(rng.integers(1, 4))] for _ in range(3))
+        sizes = {x: int(2 ** rng.uniform(3, 7.5)) for x in m + n + k}
+        a, b, c = ("".join(rng.permutation(term)) for term in (m + k, k + n, m + n))
+        largest = max(math.prod(sizes[x] for x in term) for term in (a, b, c))
+        if 2e6 < largest < 2e7 and math.prod(sizes.values()) < 4e9:
+            cases[f"{a},{b}->{c}"] = f"{a},{b}->{c}", sizes
+    return cases
 
 
 def small_call() -> Iterator[Row]:

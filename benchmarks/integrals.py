@@ -36,15 +36,16 @@ def integrals() -> Iterator[Row]:
 
 
 def integrals_on_dask() -> Iterator[Row]:
-    """The peer's settings are searched at the first size, and its best is used at the others."""
+    """Five settings of the peer race at the first size, and the best two at the next."""
     need_gpu()
     cores = len(psutil.Process().cpu_affinity())
     settings = [*itertools.product([1], [False, True], [cores // 2, cores]), (4, True, cores)]
     for n in SIZES:
         operands, check = _problem(n)
-        peers = {each: _dask(operands, check, cores, *each) for each in settings}
-        best = min(peers, key=lambda each: peers[each].median_s)
-        settings, name = [best], f"dask.array.einsum ({_describe(*best)})"
+        runs = 2 if n == SIZES[0] else 1
+        peers = {each: _dask(operands, check, cores, runs, *each) for each in settings}
+        settings = sorted(peers, key=lambda each: peers[each].median_s)[:2]
+        best, name = settings[0], f"dask.array.einsum ({_describe(*settings[0])})"
         notes = {_describe(*each): timed.median_s for each, timed in peers.items()}
         ours = measure(lambda x=operands: hs.contract(EQUATION, *x), check, 0, 3, 1)
         yield Row(f"n = {n}, contract", ours, name, peers[best], Target(5, 20), notes)
@@ -73,7 +74,13 @@ def _describe(processes: int, staged: bool, chunks: int) -> str:
 
 
 def _dask(
-    operands: list[np.ndarray], check: Any, cores: int, processes: int, staged: bool, chunks: int
+    operands: list[np.ndarray],
+    check: Any,
+    cores: int,
+    runs: int,
+    processes: int,
+    staged: bool,
+    chunks: int,
 ) -> Timed:
     eri, basis, n = operands[0], operands[1], len(operands[1])
     step = -(-n // max(chunks, 1))
@@ -110,4 +117,4 @@ def _dask(
             silence_logs=logging.CRITICAL,
         ) as client,
     ):
-        return measure(run, check, 0, 1, 0)
+        return measure(run, check, 0, runs, 0)

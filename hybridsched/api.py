@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hybridsched.errors import InputError
-from hybridsched.model.dtypes import DType, numeric_dtype
-from hybridsched.model.network import Shape, build_expression
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Expression, Shape, build_expression
 from hybridsched.model.subscripts import split_arguments
-from hybridsched.planning.tree import path_from_pairs
+from hybridsched.planning.tree import Tree, path_from_pairs
 from hybridsched.runtime.arrays import (
     Resident,
     as_operand,
@@ -94,7 +94,7 @@ def plan(
     A tuple or flat list of integers in place of an operand is its shape; its dtype is then
     `dtype`, or float64. The search for a path is longer than `contract`'s.
     """
-    return Plan(arguments, parse_options(dtype, optimize, device, memory_limit), reused=True)
+    return make_plan(arguments, parse_options(dtype, optimize, device, memory_limit), reused=True)
 
 
 def put(array: Any, device: str = "auto") -> Resident:
@@ -112,14 +112,9 @@ class Plan:
     routes are chosen anew. The attributes and `print(plan)` describe the last run, if any.
     """
 
-    def __init__(self, arguments: Sequence[Any], options: Options, reused: bool) -> None:
-        subscripts, values = split_arguments(arguments)
-        dtype = numeric_dtype("float64" if options.dtype is None else options.dtype, "dtype")
-        operands = [_planned(value, dtype, i) for i, value in enumerate(values)]
-        self._options = options
-        self._expression = build_expression(subscripts, [each.shape for each in operands])
-        self._call = Call(self._expression, operands, None, options, reused=reused, exact=True)
-        self._calls = _Calls({tuple(map(signature, operands)): self._call})
+    def __init__(self, call: Call, operands: Sequence[Any]) -> None:
+        self._call, self._expression, self._options = call, call.expression, call.options
+        self._calls = _Calls({tuple(map(signature, operands)): call})
 
     def __call__(self, *operands: Any, out: Any = None, progress: Progress = None) -> Any:
         """`progress`, if given, is called with the share of the work that is done."""
@@ -127,7 +122,7 @@ class Plan:
         call = self._calls.get(layout)
         if call is None:
             self._check_shapes([each.shape for each in arrays])
-            call = Call(self._expression, arrays, out, self._options, self._call.pairs, exact=True)
+            call = Call(self._expression, arrays, out, self._options, self._call.tree, exact=True)
             self._calls.remember(layout, call, 16)
         self._call = call
         return call(arrays, out, progress)
@@ -135,7 +130,7 @@ class Plan:
     @property
     def path(self) -> list[tuple[int, ...]]:
         """In opt_einsum's format."""
-        return path_from_pairs(self._call.pairs)
+        return path_from_pairs(self._call.tree.steps)
 
     @property
     def multiply_adds(self) -> int:
@@ -158,6 +153,10 @@ class Plan:
     def __repr__(self) -> str:
         return repr(self.report())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The path travels; the routes are made again for the machine that loads it."""
+        return _load_plan, (self._expression, self._options, self._call.tree, self._call.dtype)
+
     def _check_shapes(self, shapes: Sequence[Shape]) -> None:
         planned = self._expression.shapes
         if len(shapes) != len(planned):
@@ -165,6 +164,19 @@ class Plan:
         for i, (shape, expected) in enumerate(zip(shapes, planned)):
             if shape != expected:
                 raise InputError(f"operand {i} has shape {shape} but was planned as {expected}")
+
+
+def make_plan(arguments: Sequence[Any], options: Options, reused: bool) -> Plan:
+    subscripts, values = split_arguments(arguments)
+    dtype = np.dtype("float64") if options.dtype is None else options.dtype
+    operands = [_planned(value, dtype, i) for i, value in enumerate(values)]
+    expression = build_expression(subscripts, [each.shape for each in operands])
+    return Plan(Call(expression, operands, None, options, reused=reused, exact=True), operands)
+
+
+def _load_plan(expression: Expression, options: Options, tree: Tree, dtype: DType) -> Plan:
+    operands = [Planned(shape, dtype) for shape in expression.shapes]
+    return Plan(Call(expression, operands, None, options, tree, exact=True), operands)
 
 
 def _layout(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Hashable, ...]]:
@@ -194,6 +206,4 @@ def _planned(value: Any, dtype: DType, number: int) -> Any:
         isinstance(extent, numbers.Integral) for extent in value
     ):
         return as_operand(value, f"operand {number}")
-    if any(extent < 0 for extent in value):
-        raise InputError(f"operand {number} has a negative extent in its shape {value}")
     return Planned(tuple(map(int, value)), dtype)

@@ -16,7 +16,7 @@ from strategies import blas_cases, small_cases
 
 import hybridsched as hs
 from hybridsched.planning import graphs
-from hybridsched.runtime import schedules, shared
+from hybridsched.runtime import roster, schedules, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
 
@@ -139,6 +139,15 @@ def test_many_jobs_at_once(cpus):
     jobs = [cpus.submit("ab,bc->ac", a * i, a) for i in range(1, 13)]
     for i, job in enumerate(jobs, 1):
         assert_close(job.result(), i * a @ a)
+
+
+def test_idle_workers_do_not_steal_tasks(cpus, monkeypatch):
+    everyone = roster.members
+    monkeypatch.setattr(roster, "members", lambda workers: everyone(workers)[:1])
+    a = random(1200, 1200)
+    jobs = [cpus.submit("ab,bc,ca->", a, a, a) for _ in range(24)]
+    assert all(job.wait(60) for job in jobs)
+    assert {task.device for job in jobs for task in job.report().tasks} == {"cpu0"}
 
 
 def test_cancel_frees_the_workers(cpus):

@@ -8,12 +8,14 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import cotengra
 import numpy as np
 import opt_einsum
 import pytest
 from references import assert_close, circuit, hamiltonian_product, random
 
 import hybridsched as hs
+from hybridsched.runtime.machine import this_machine
 
 M = np.array([[1, 2], [3, 4]])
 
@@ -134,6 +136,60 @@ def test_put_copies_and_results_stay_resident(device):
     assert_close(pickle.loads(pickle.dumps(y)), expected)
 
 
+def test_scalar_residents_behave_as_numbers(contract):
+    five, zero = (contract("a,a", hs.put(x), [1, 2]) for x in ([1, 2], [0, 0]))
+    assert five == 5 and five != 4 and five and not zero
+    assert (int(five), float(five), five.item()) == (5, 5.0, 5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_overflow_is_silent(contract):
+    large = np.full(2**20, 1e200)
+    assert np.isinf(contract("a,a->a", large, large)).all()
+
+
+def test_a_thread_may_outlive_the_main_thread():
+    code = (
+        "import threading, numpy, hybridsched as hs; a = numpy.ones(2**21)\n"
+        "def late(): threading.main_thread().join(); print(hs.contract('a,a->a', a, a).sum())\n"
+        "hs.contract('a,a->a', a, a); threading.Thread(target=late).start()"
+    )
+    assert python(code).stdout == f"{2.0**21}\n"
+
+
+def test_a_repeated_call_notices_that_memory_is_gone(monkeypatch):
+    v = np.ones(5000)
+    assert hs.contract("a,b", v, v, device="cpu").sum() == 5000**2
+    monkeypatch.setattr(type(this_machine()), "free_bytes", lambda *_: 10**6)
+    with pytest.raises(hs.MemoryLimitError, match="200,000,000 bytes"):
+        hs.contract("a,b", v, v, device="cpu")
+
+
+def test_a_result_in_any_order_of_axes_is_dense():
+    a, b = random(60, 61, 62), random(63, 61)
+    result = hs.contract("abc,db->cda", a, b, device="cpu")
+    assert_close(result, np.einsum("abc,db->cda", a, b))
+    assert result.transpose(np.argsort(result.strides)).flags.f_contiguous
+
+
+def lattice(side, bond):
+    inputs, _, shapes, _ = cotengra.utils.lattice_equation([side, side], d_min=bond, d_max=bond)
+    return [x for pair in zip(shapes, inputs) for x in pair]
+
+
+def test_a_tight_budget_reshapes_the_path():
+    options = {"device": "cpu", "memory_limit": "256KiB"}
+    fitted = hs.plan(*lattice(8, 4), **options)
+    unfitted = hs.plan(
+        *lattice(8, 4), optimize=hs.plan(*lattice(8, 4), device="cpu").path, **options
+    )
+    assert fitted.peak_bytes <= 2**18 and fitted.predicted_s < unfitted.predicted_s
+
+
+def test_many_prime_extents_under_a_budget():
+    assert hs.plan(*lattice(5, 17), optimize="greedy", memory_limit="400kB").peak_bytes <= 400_000
+
+
 def test_plan_from_shapes():
     plan = hs.plan("ab,bc,cd->ad", (64, 32), (32, 8), (8, 100))
     assert plan.path == [(0, 1), (0, 1)]
@@ -143,6 +199,7 @@ def test_plan_from_shapes():
     a, b, c = random(64, 32) * 1j, random(8, 32).T, random(8, 100).astype("float32")
     assert_close(plan(a, b, c), a @ b @ c)
     assert plan.report().tasks[0].actual_s > 0
+    assert_close(pickle.loads(pickle.dumps(plan))(a, b, c), a @ b @ c)
     assert "ab,bc->ac" in str(plan) and "why not elsewhere" in str(plan)
     with pytest.raises(hs.InputError, match=r"operand 1 has shape \(8, 32\).*\(32, 8\)"):
         plan(a, b.T, c)

@@ -89,6 +89,20 @@ def test_large_direct_steps(equation):
     np.testing.assert_array_equal(result, np.einsum(equation, *operands))
 
 
+def test_residents_are_streamed_once_the_gpu_is_full(cupy):
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + 2**28)
+    try:
+        count = (pool.get_limit() - pool.used_bytes()) // (8 * 2**22) + 3
+        residents = [hs.put(np.full((2048, 2048), float(i))) for i in range(count)]
+        for i, each in enumerate(residents):
+            assert (np.asarray(hs.contract("ab->a", each, device="gpu")) == 2048 * i).all()
+    finally:
+        pool.set_limit(0)
+    assert (residents[0].devices, residents[-1].devices) == (("gpu0", "host"), ("host",))
+
+
 def test_single_precision_is_not_tf32():
     a = random(1024, 1024).astype("float32")
     assert_close(hs.contract("ab,bc->ac", a, a, device="gpu"), a.astype(float) @ a, 1e-5)

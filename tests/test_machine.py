@@ -104,7 +104,7 @@ def test_stored_formats_of_version_1():
     assert profile_from_record(record | {"format_version": 2}) is None
     assert profile_from_record(record | {"direct": {"sizes": [1], "seconds": [0]}}) is None
     path = json.loads((DATA / "path_v1.json").read_text())
-    assert path_cache.path_from_record(path, 4) == paths.Found(((1, 2), (0, 4), (3, 5)), 0.5)
+    assert path_cache.path_from_record(path, 4) == paths.Found(((1, 2), (0, 4), (3, 5)), 0.5, (2,))
     assert path_cache.path_from_record(path, 5) is None
 
 

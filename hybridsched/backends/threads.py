@@ -1,5 +1,7 @@
 """A team of threads that shares out a list of small jobs."""
 
+import contextlib
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -41,8 +43,11 @@ class Team:
             finally:
                 stop.set()
 
-        helpers = [self._pool.submit(work) for _ in range(min(self.threads, len(items)) - 1)]
+        helpers = []
         try:
+            with contextlib.suppress(RuntimeError):  # pools close when the main thread ends
+                for _ in range(min(self.threads, len(items)) - 1):
+                    helpers.append(self._pool.submit(contextvars.copy_context().run, work))
             work()
         finally:
             errors = [helper.exception() for helper in helpers if not helper.cancel()]

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 import hybridsched as hs
-from hybridsched.api import Plan
+from hybridsched.api import make_plan
 from hybridsched.cli import output
 from hybridsched.cost.records import profile_to_record
 from hybridsched.errors import InputError
@@ -62,7 +62,7 @@ def run(
     link = None
     if in_process:
         with output.progress_bar() as update:
-            plan = Plan(network.arguments(), options, reused=False)
+            plan = make_plan(network.arguments(), options, reused=False)
             update(0.0)
             result = plan(*network.tensors, progress=update)
         report = plan.report()
@@ -98,7 +98,7 @@ def plan(
     """Print the steps, routes, bytes and predicted time of a network file, and run nothing."""
     options = parse_options(None, optimize, device, memory_limit)
     with output.progress_bar():
-        planned = Plan(load_network(file).arguments(), options, reused=False)
+        planned = make_plan(load_network(file).arguments(), options, reused=False)
     if json:
         output.print_json({**planned.report().to_dict(), "path": planned.path})
     else:

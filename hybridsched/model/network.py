@@ -129,6 +129,10 @@ def _extents(terms: Sequence[Labels], shapes: Sequence[Shape]) -> dict[Hashable,
     for operand, (term, shape) in enumerate(zip(terms, shapes)):
         own: dict[Hashable, int] = {}
         for name, extent in zip(term, shape):
+            if not 0 <= extent < 2**63:
+                raise InputError(
+                    f"index {name!r} of operand {operand} needs a size from 0 to 2^63 - 1"
+                )
             if own.setdefault(name, extent) != extent:
                 raise InputError(
                     f"index {name!r} has sizes {own[name]} and {extent} in operand {operand}; "

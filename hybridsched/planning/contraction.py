@@ -2,11 +2,12 @@
 
 import copy
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hybridsched.cost.operation import HOST, ON_HOST, Demand, Operand
 from hybridsched.cost.predict import program_s
-from hybridsched.cost.profile import Device
+from hybridsched.cost.profile import Device, Profile
 from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.model.dtypes import DType, gpu_supports
 from hybridsched.model.network import Shape, dense_strides, volume
@@ -14,7 +15,7 @@ from hybridsched.model.routine import Buffer, Cut, Routine, count_loads, count_p
 from hybridsched.model.units import KIB, MIB
 from hybridsched.planning.arena import aligned, padded
 from hybridsched.planning.cutting import Cutter, Traffic, timing
-from hybridsched.planning.layouts import dense
+from hybridsched.planning.layouts import dense, outermost_first
 from hybridsched.planning.lowering import Lowering
 from hybridsched.planning.tree import Tree
 
@@ -50,6 +51,14 @@ class Contraction:
 
     def routine(self, device: Device, arrays: tuple[Operand, ...]) -> Routine:
         return self._compile(device, arrays)[0]
+
+    def free_output_order(self, profile: Profile, arrays: Sequence[Operand]) -> tuple[int, ...]:
+        """The output's axes, outermost first, as the last step would lay them out if it might."""
+        shapes = ([self.sizes[label] for label in term] for term in self.tree.array_terms)
+        strides = [each.strides or dense_strides(shape) for each, shape in zip(arrays, shapes)]
+        lowering = Lowering(self.tree, self.sizes, self.dtype, strides, profile, accumulates=False)
+        order = outermost_first(self.tree.output, lowering.free_layout())
+        return tuple(map(self.tree.output.index, order))
 
     def _compile(self, device: Device, arrays: tuple[Operand, ...]) -> tuple[Routine, Demand]:
         if device.kind == "gpu" and not gpu_supports(self.dtype):
@@ -153,6 +162,8 @@ class _Compiler:
             ).run()
             programs[extents] = lowered.program
             copied |= lowered.copied
+            if lowered.program.arena_bytes > self._device.memory_bytes:
+                break  # these cuts will not do, whatever the smaller pieces need
         end = max(program.arena_bytes for program in programs.values())
         packed = {}
         if self._packed:

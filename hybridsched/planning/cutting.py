@@ -25,6 +25,7 @@ _State = tuple[Chunks, NDArray[np.float64], NDArray[np.float64]]
 _CANDIDATE_TENSORS = 4
 _ROW_COST_BYTES = 512  # a copy loses about this much at the start of each contiguous row
 _PIECE_LAUNCHES = 8  # the events and bookkeeping of one piece, in launches
+_MOST_RAGGED_STEPS = 64
 _LARGEST = 1e140  # keeps sums of squares finite
 
 
@@ -82,14 +83,15 @@ def timing(
     return Timing(compute_s, seconds[0], seconds[1], moved[0], moved[1], total_s)
 
 
-def smaller_chunk(extent: int, chunk: int) -> int:
-    """About half of `chunk`. A divisor where one is near, as each ragged cut doubles programs."""
+def smaller_chunk(extent: int, chunk: int, may_be_ragged: bool) -> int:
+    """About half of `chunk`: a divisor where one is near, and any divisor where one must be."""
     half = (chunk + 1) // 2
     least = -(-extent // half)
-    for count in range(least, min(extent, max(least + least // 2, 16), least + 1000) + 1):
-        if extent % count == 0 and (count <= 1.5 * least or extent <= 16):
+    most = least + least // 2 if may_be_ragged and extent > 16 else extent
+    for count in range(least, min(most, extent, least + 1000) + 1):
+        if extent % count == 0:
             return extent // count
-    return -(-extent // least)
+    return -(-extent // least) if may_be_ragged else 1
 
 
 class Cutter:
@@ -118,6 +120,10 @@ class Cutter:
     @property
     def total_s(self) -> float:
         return self._time_s(self._chunks, self._nodes, self._steps)
+
+    @property
+    def largest_intermediate(self) -> float:
+        return float(self._nodes[self._tree.leaves : -1].max(initial=0))
 
     def shrink(self, factor: float, held_arrays: Iterable[int]) -> bool:
         """Make the intermediates and these arrays about `factor` times smaller, if any can be."""
@@ -156,7 +162,7 @@ class Cutter:
                 for label in [x for x in each.labels if self._chunk(x) > 1][:2]:
                     chunk = self._chunk(label)
                     while chunk > 1:
-                        chunk = smaller_chunk(self._sizes[label], chunk)
+                        chunk = self._smaller(label, chunk)
                         state = self._with_chunk(label, chunk)
                         if (seconds := self._time_s(*state)) < 0.99 * best_s:
                             best, best_s = state, seconds
@@ -190,10 +196,16 @@ class Cutter:
             if nodes[node] <= 1 or taken == _CANDIDATE_TENSORS:
                 break
             labels.update((x, None) for x in self._terms[node] if self._chunk(x) > 1)
-        return list(labels)
+        return [label for label in labels if label in self._tree.slices] or list(labels)
 
     def _halved(self, label: int) -> _State:
-        return self._with_chunk(label, smaller_chunk(self._sizes[label], self._chunk(label)))
+        return self._with_chunk(label, self._smaller(label, self._chunk(label)))
+
+    def _smaller(self, label: int, chunk: int) -> int:
+        """Each ragged cut doubles the programs to lower, so there may be only a few."""
+        others = sum(self._sizes[x] % n > 0 for x, n in self._chunks.items() if x != label)
+        may_be_ragged = others < 2 or len(self._steps) << others <= _MOST_RAGGED_STEPS
+        return smaller_chunk(self._sizes[label], chunk, may_be_ragged)
 
     def _with_chunk(self, label: int, chunk: int) -> _State:
         nodes, steps = self._nodes.copy(), self._steps.copy()

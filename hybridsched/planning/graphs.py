@@ -12,6 +12,7 @@ from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.cutting import Cutter
 from hybridsched.planning.tree import Tree
 
+TASK_NAMES = ("network", "subtree", "root", "tile", "slices")
 LONGEST_TASK_S = 2.0
 """Longer tasks are cut, if that is cheap, so that progress shows and a lost worker costs little."""
 _MOST_TASKS = 256
@@ -102,7 +103,7 @@ def _stage(work: Contraction, root: int, roots: set[int], is_last: bool) -> _Sta
     number = {node: i for i, node in enumerate(nodes)}
     pairs = (tree.steps[node - n] for node in sorted(inner))
     steps = tuple((number[left], number[right]) for left, right in pairs)
-    subtree = Tree(tuple(tree.terms[node] for node in nodes), steps, tree.terms[root])
+    subtree = Tree(tuple(tree.terms[node] for node in nodes), steps, tree.terms[root], tree.slices)
     part = Contraction(subtree, work.sizes, work.dtype)
     return _Stage("root" if is_last else "subtree", part, tuple(sorted(sources)), root)
 

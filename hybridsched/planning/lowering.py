@@ -61,9 +61,20 @@ class Lowering:
         self._step = 0
 
     def run(self) -> Lowered:
-        tree, output = self._tree, self._arrays[-1]
+        output = self._arrays[-1]
         # NumPy's kernels cannot add to their output, so a last copy does.
-        target = None if self._accumulates and not self._on_gpu else output
+        result = self._contract(None if self._accumulates and not self._on_gpu else output)
+        if result is not output:
+            self._copy(result, output)
+        program = assemble(self._drafts, self._sizes, self._dtype, self._tree.leaves, self._on_gpu)
+        return Lowered(program, frozenset(self._copied))
+
+    def free_layout(self) -> Layout | None:
+        """Instead of `run`: the layout that the result takes when none is asked for."""
+        return self._contract(None).layout
+
+    def _contract(self, target: Tensor | None) -> Tensor:
+        tree = self._tree
         nodes = dict(enumerate(self._arrays[:-1]))
         reader = {node: step for step, pair in enumerate(tree.steps) for node in pair}
         result = nodes[0]
@@ -76,12 +87,10 @@ class Lowering:
                 nodes[node] = self._pair(left, right, kept, None, summed_next)
             else:
                 result = self._pair(left, right, kept, target, frozenset())
-        if len(result.labels) > len(output.labels):
-            result = self._direct(result, None, output.labels, target)
-        if result is not output:
-            self._copy(result, output)
-        program = assemble(self._drafts, self._sizes, self._dtype, tree.leaves, self._on_gpu)
-        return Lowered(program, frozenset(self._copied))
+        kept = self._arrays[-1].labels
+        return (
+            self._direct(result, None, kept, target) if len(result.labels) > len(kept) else result
+        )
 
     def _pair(
         self,
@@ -104,13 +113,17 @@ class Lowering:
             summed_next = frozenset()
         best, best_s = None, self._direct_s(left, right, kept, wanted, summed_next)
         for form in gemm_forms(*sides, set(kept), self._sizes, wanted, summed_next):
-            seconds = kernel_s(form.gemm, self._dtype, self._profile)
-            seconds += self._result_s(form.result, wanted, summed_next)
+            copies_s = self._result_s(form.result, wanted, summed_next)
             for tensor, layout in ((left, form.left), (right, form.right)):
                 if tensor.layout is not None and tensor.layout is not layout:
-                    seconds += self._copy_s(tensor.labels)
+                    copies_s += self._copy_s(tensor.labels)
+            if copies_s >= best_s:
+                continue
+            seconds = copies_s + kernel_s(form.gemm, self._dtype, self._profile)
             if seconds < 0.97 * best_s:  # within the model's noise, the order of the forms decides
                 best, best_s = form, seconds
+            if not copies_s and not form.gemm.batch:
+                break
         if best is None:
             return self._direct(left, right, kept, target)
         return self._gemm(left, right, best, target)

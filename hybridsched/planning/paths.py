@@ -10,7 +10,7 @@ from typing import Any
 from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.profile import Profile
 from hybridsched.model.dtypes import DType
-from hybridsched.model.network import Network, volume
+from hybridsched.model.network import Network, Term, volume
 from hybridsched.planning.tree import Pairs, build_tree, pairs_from_groups
 
 SEARCH_SHARE = 0.5
@@ -19,8 +19,8 @@ REUSED_RUNS = 1000
 """How often a plan is taken to run, up to `_REUSE_SEARCH_S` of search on that account."""
 _REUSE_SEARCH_S = 3.0
 _LONGEST_SEARCH_S = 30.0
-_EXHAUSTIVE_OPERANDS = 8
-_WRITE_COST = 64  # multiply-adds that take as long as writing one element
+EXHAUSTIVE_OPERANDS = 8
+OBJECTIVE = "combo-64"  # writing an element takes as long as 64 multiply-adds
 _LARGEST_FLOAT = 10**250
 
 
@@ -29,6 +29,7 @@ class Found:
     pairs: Pairs
     searched_s: float
     """Infinite where no search can do better."""
+    slices: Term = ()
 
 
 def left_to_right(operands: int) -> Pairs:
@@ -40,7 +41,7 @@ def first_path(network: Network) -> Found:
     operands = len(network.inputs)
     if operands <= 2 or network.is_empty:
         return Found(left_to_right(operands), float("inf"))
-    if operands <= _EXHAUSTIVE_OPERANDS:
+    if operands <= EXHAUSTIVE_OPERANDS:
         return Found(optimal_path(network), float("inf"))
     return Found(greedy_path(network), 0.0)
 
@@ -48,14 +49,14 @@ def first_path(network: Network) -> Found:
 def greedy_path(network: Network) -> Pairs:
     import cotengra
 
-    return _pairs(cotengra.GreedyOptimizer().ssa_path(*_problem(network)), network)
+    return _pairs(cotengra.GreedyOptimizer().ssa_path(*cotengra_problem(network)), network)
 
 
 def optimal_path(network: Network) -> Pairs:
     import cotengra
 
-    search = cotengra.OptimalOptimizer(minimize=f"combo-{_WRITE_COST}")
-    return _pairs(search.ssa_path(*_problem(network)), network)
+    search = cotengra.OptimalOptimizer(minimize=OBJECTIVE)
+    return _pairs(search.ssa_path(*cotengra_problem(network)), network)
 
 
 def rough_s(network: Network, pairs: Pairs, dtype: DType, profile: Profile) -> float:
@@ -100,7 +101,7 @@ class _Search:
 
         self._cotengra = cotengra
         self._network = network
-        self._problem = _problem(network)
+        self._problem = cotengra_problem(network)
         self._rounds = 0
         self._trial_s = 5e-5 * len(network.inputs)
         self._polish_s = 2e-3  # for one subtree
@@ -117,7 +118,7 @@ class _Search:
             tree = self._cotengra.ContractionTree.from_path(*self._problem, ssa_path=steps)
         subtrees = min(max(int(left_s / 4 / self._polish_s), 4), 200)
         start = time.perf_counter()
-        tree.subtree_reconfigure_(maxiter=subtrees, minimize=f"combo-{_WRITE_COST}")
+        tree.subtree_reconfigure_(maxiter=subtrees, minimize=OBJECTIVE)
         self._polish_s = max((time.perf_counter() - start) / subtrees, 2e-4)
         return _pairs(tree.get_ssa_path(), self._network)
 
@@ -140,7 +141,9 @@ class _Search:
             return search.search(*self._problem)
 
 
-def _problem(network: Network) -> tuple[list[tuple[str, ...]], tuple[str, ...], dict[str, int]]:
+def cotengra_problem(
+    network: Network,
+) -> tuple[list[tuple[str, ...]], tuple[str, ...], dict[str, int]]:
     from cotengra import get_symbol
 
     symbols = {label: get_symbol(label) for label, size in enumerate(network.sizes) if size > 1}

@@ -19,6 +19,8 @@ class Tree:
     terms: tuple[Term, ...]
     steps: Pairs
     output: Term
+    slices: Term = ()
+    """The labels that the path was shaped to have cut, if memory is short."""
 
     @property
     def leaves(self) -> int:
@@ -57,7 +59,7 @@ class Tree:
         return order[::-1]
 
 
-def build_tree(network: Network, steps: Pairs) -> Tree:
+def build_tree(network: Network, steps: Pairs, slices: Term = ()) -> Tree:
     total = Counter(label for term in (*network.inputs, network.output) for label in term)
     inside = [dict.fromkeys(term, 1) for term in network.inputs]
     for left, right in steps:
@@ -68,7 +70,7 @@ def build_tree(network: Network, steps: Pairs) -> Tree:
     terms = [tuple(labels) for labels in inside]
     if steps:
         terms[-1] = network.output
-    return Tree(tuple(terms), steps, network.output)
+    return Tree(tuple(terms), steps, network.output, slices)
 
 
 def pairs_from_groups(groups: Sequence[Sequence[int]], operands: int) -> Pairs:

@@ -12,10 +12,12 @@ from numpy.lib.stride_tricks import as_strided
 from hybridsched.backends import host_memory
 from hybridsched.backends.host_memory import POOLED_BYTES, Array
 from hybridsched.cost.operation import HOST
-from hybridsched.errors import InputError
+from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.dtypes import DType, gpu_supports, numeric_dtype
 from hybridsched.model.network import Shape, Term, fold
-from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.machine import CPU, this_machine
+
+_OVERLAP_WORK = 10_000  # past this effort NumPy assumes that two views overlap
 
 
 class Resident:
@@ -54,6 +56,21 @@ class Resident:
             raise InputError("a resident tensor can only be read through a copy")
         source = self._copies.get(HOST, self._copies[self.devices[0]])
         return host_copy(source).astype(dtype or self.dtype, copy=False)
+
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == other
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != other
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
 
     def __float__(self) -> float:
         return float(np.asarray(self))
@@ -153,6 +170,12 @@ def make_resident(value: Any, device: str) -> Resident:
     if isinstance(operand, Resident):
         resident = operand
     elif isinstance(operand, np.ndarray):
+        if operand.nbytes >= POOLED_BYTES and operand.nbytes > (
+            free := this_machine().free_bytes(CPU)
+        ):
+            raise MemoryLimitError(
+                f"a copy needs {operand.nbytes:,} bytes but host memory has {free:,}"
+            )
         resident = Resident(HOST, host_copy(operand))
     else:
         engine = this_machine().gpu(homes(operand)[0])
@@ -182,5 +205,5 @@ def element_strides(shape: Shape, strides: Shape, dtype: DType) -> Shape | None:
 
 def overlaps(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray):
-        return isinstance(b, np.ndarray) and np.may_share_memory(a, b)
+        return isinstance(b, np.ndarray) and np.may_share_memory(a, b, _OVERLAP_WORK)  # type: ignore[arg-type]
     return is_cupy(a) and is_cupy(b) and bool(sys.modules["cupy"].may_share_memory(a, b))

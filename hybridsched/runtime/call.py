@@ -13,20 +13,20 @@ from hybridsched.backends.cpu.engine import OnPiece
 from hybridsched.backends.host_memory import POOLED_BYTES
 from hybridsched.cost.operation import HOST, ON_HOST, Operand
 from hybridsched.cost.profile import NOMINAL_CPU, Device
-from hybridsched.errors import InputError
-from hybridsched.model.dtypes import DType, compute_dtype, result_dtype
-from hybridsched.model.network import Expression, Network
-from hybridsched.model.units import GIB
+from hybridsched.errors import InputError, MemoryLimitError
+from hybridsched.model.dtypes import compute_dtype, result_dtype
+from hybridsched.model.network import Expression, Shape, dense_strides
+from hybridsched.model.units import GIB, MIB
 from hybridsched.planning.contraction import Contraction
-from hybridsched.planning.tree import Pairs, build_tree
+from hybridsched.planning.tree import Tree
 from hybridsched.runtime import placement
-from hybridsched.runtime.arrays import Resident, folded, homes, is_cupy, reach
+from hybridsched.runtime.arrays import Resident, folded, homes, is_cupy, on_host, reach
 from hybridsched.runtime.execution import Run, as_they_lie, load, new_output
 from hybridsched.runtime.machine import CPU, this_machine
-from hybridsched.runtime.path_cache import find_path
+from hybridsched.runtime.path_cache import find_tree
 from hybridsched.runtime.report import Report, make_report
 from hybridsched.runtime.request import Options, check_result_fits, check_will_end
-from hybridsched.runtime.schedules import cut_schedule, whole_schedules
+from hybridsched.runtime.schedules import cut_schedule, in_quickest_layout, whole_schedules
 from hybridsched.scheduling.feedback import Chooser
 from hybridsched.scheduling.router import Schedule, Snapshot
 
@@ -35,11 +35,12 @@ Progress = Callable[[float], None] | None
 
 _TRIVIAL_S = 20e-6  # no GPU launches a kernel and reports its end in less
 _TRIVIAL_MULTIPLY_ADDS = 2**18
+_CHECKED_BYTES = 128 * MIB  # from here, asking for the free memory costs nothing beside the work
 _CONTESTED = 3.0  # schedules predicted within this of the best are settled by the clock
 
 
 class Call:
-    """`pairs` fixes the path; without it, a call that is `reused` searches for longer.
+    """`tree` fixes the path; without it, a call that is `reused` searches for longer.
 
     An `exact` call has real estimates for every device, however small the work.
     """
@@ -50,7 +51,7 @@ class Call:
         operands: Sequence[Any],
         out: Any,
         options: Options,
-        pairs: Pairs | None = None,
+        tree: Tree | None = None,
         reused: bool = False,
         exact: bool = False,
     ) -> None:
@@ -65,43 +66,47 @@ class Call:
         self._home = placement.result_home(operands, out)
         self._has_cupy = any(is_cupy(each) for each in (*operands, out))
         dtype = compute_dtype(self.dtype)
-        self.pairs = _path(network, dtype, options, reused) if pairs is None else pairs
-        self._work = Contraction(build_tree(network, self.pairs), network.sizes, dtype)
-        self.schedules = self._schedule(operands, out, options, exact)
-        self._runners = [_Runner(self, each, operands) for each in self.schedules]
-        predicted_s = [each.predicted_s for each in self.schedules]
-        self._chooser = Chooser(predicted_s) if len(predicted_s) > 1 else None
-        self._last: tuple[int, float] | None = None
+        devices = functools.partial(placement.usable_devices, options)
+        self.tree = tree or find_tree(network, dtype, options, devices, reused)
+        self._work = Contraction(self.tree, network.sizes, dtype)
+        self.options, self._exact = options, exact
+        self._bind(operands, out)
 
     def __call__(self, operands: Sequence[Any], out: Any, progress: Progress = None) -> Any:
-        if not self._runners:
-            return self._zeros(out)
-        start = perf_counter()
-        choice = self._chooser.choice if self._chooser else 0
-        result = self._runners[choice](operands, out, progress)
-        self._last = choice, perf_counter() - start
-        if self._chooser:
-            self._chooser.observe(*self._last)
-        return result
+        """Routes are made again if the memory that they counted on is gone."""
+        routes = self._routes
+        if routes.host_bytes and routes.host_bytes > this_machine().free_bytes(CPU):
+            routes = self._bind(operands, out)
+        try:
+            return routes.run(operands, out, progress) if routes.schedules else self._zeros(out)
+        except MemoryLimitError:
+            pass
+        return self._bind(operands, out).run(operands, out, progress)
 
     @property
     def schedule(self) -> Schedule | None:
         """That of the last run, or before any, of the first. None if there is nothing to do."""
-        return self.schedules[self._last[0] if self._last else 0] if self.schedules else None
+        routes = self._routes
+        return routes.schedules[routes.last[0]] if routes.schedules else None
 
     def report(self) -> Report:
-        actual_s, task_s = None, list[float]()
-        if self._last:
-            choice, actual_s = self._last
-            task_s = self._runners[choice].task_s or [actual_s]
+        choice, actual_s = self._routes.last
+        task_s = [] if actual_s is None else self._routes.runners[choice].task_s or [actual_s]
         timed = dict(enumerate(task_s))
         return make_report(self.expression, self.dtype, self.schedule, timed, actual_s)
 
-    def _schedule(
-        self, operands: Sequence[Any], out: Any, options: Options, exact: bool
-    ) -> list[Schedule]:
-        work, network = self._work, self.expression.network
-        if not exact and not network.is_empty:
+    def _bind(self, operands: Sequence[Any], out: Any) -> "_Routes":
+        schedules = self._schedule(operands, out)
+        runners = [_Runner(self, each, operands) for each in schedules]
+        host_bytes = max((x.peak_bytes for x in schedules if CPU in x.devices), default=0)
+        if out is None and self._home == HOST:
+            host_bytes += math.prod(self._work.shape) * self.dtype.itemsize
+        self._routes = _Routes(schedules, runners, host_bytes * (host_bytes >= _CHECKED_BYTES))
+        return self._routes
+
+    def _schedule(self, operands: Sequence[Any], out: Any) -> list[Schedule]:
+        work, network, options = self._work, self.expression.network, self.options
+        if not self._exact and not network.is_empty:
             arrays = placement.describe(self.expression, operands, out, self.dtype)
             if trivial := _trivial_schedule(work, arrays, options):
                 return [trivial]
@@ -109,11 +114,15 @@ class Call:
         if network.is_empty:
             return []
         schedules = whole_schedules(work, placed.arrays, placed.snapshot)
+        whole = schedules[0]
+        if out is None and self._home == HOST:
+            schedules = [in_quickest_layout(work, each, placed.snapshot) for each in schedules]
         on_host = all(HOST in each.homes for each in placed.arrays)
         if len(schedules) > 1 and on_host and placed.arrays[-1].dtype == work.dtype:
             arrays = tuple(replace(x, homes=ON_HOST, resident=False) for x in placed.arrays)
-            if cut := cut_schedule(work, arrays, placed.snapshot, schedules[0], placed.host_bytes):
-                schedules.insert(0, cut)
+            if cut := cut_schedule(work, arrays, placed.snapshot, whole, placed.host_bytes):
+                schedules.append(cut)
+        schedules.sort(key=lambda each: each.predicted_s)
         return [x for x in schedules if x.predicted_s <= _CONTESTED * schedules[0].predicted_s]
 
     def _zeros(self, out: Any) -> Any:
@@ -139,6 +148,28 @@ class Call:
         return result
 
 
+class _Routes:
+    """Rival schedules for one call, and the clock that settles between them."""
+
+    def __init__(
+        self, schedules: list[Schedule], runners: list["_Runner"], host_bytes: int
+    ) -> None:
+        self.schedules, self.runners, self.host_bytes = schedules, runners, host_bytes
+        predicted_s = [each.predicted_s for each in schedules]
+        self._chooser = Chooser(predicted_s) if len(schedules) > 1 else None
+        self.last: tuple[int, float | None] = 0, None
+
+    def run(self, operands: Sequence[Any], out: Any, progress: Progress) -> Any:
+        start = perf_counter()
+        choice = self._chooser.choice if self._chooser else 0
+        result = self.runners[choice](operands, out, progress)
+        seconds = perf_counter() - start
+        self.last = choice, seconds
+        if self._chooser:
+            self._chooser.observe(choice, seconds)
+        return result
+
+
 class _Runner:
     """Brings the arrays to a schedule's devices, runs it and delivers the result."""
 
@@ -148,7 +179,8 @@ class _Runner:
         self._whole = len(schedule.routes) == 1
         device, expression = self._route.device, call.expression
         self._home = device.name if self._whole and device.kind == "gpu" else HOST
-        self._moves = any(each.resident for each in self._route.arrays[:-1])
+        planned = self._route.arrays[:-1] if self._whole else [None] * len(operands)
+        self._there = [bool(x and (x.resident or self._home in x.homes)) for x in planned]
         self._plain = all(isinstance(x, np.ndarray | placement.Planned) for x in operands)
         self._folds = [(i, expression.axes[i]) for i in expression.folded]
         self._shape = expression.network.shape
@@ -162,7 +194,11 @@ class _Runner:
         call, home = self._call, self._home
         if call._has_cupy and home != HOST:
             this_machine().gpu(home).wait_for_caller()
-        arrays = [*operands] if self._plain else [reach(x, home, self._moves) for x in operands]
+        if self._plain:
+            arrays = [*operands]
+        else:  # as planned, wherever else a resident has been since
+            pairs = zip(operands, self._there)
+            arrays = [reach(x, home, True) if there else on_host(x) for x, there in pairs]
         for i, axes in self._folds:
             arrays[i] = folded(arrays[i], axes)
         made = out if out is not None and call._home in (HOST, home) else self._new_output()
@@ -176,6 +212,16 @@ class _Runner:
         if self._home != HOST and self._call._home == self._home:
             return functools.partial(this_machine().gpu(self._home).empty_for_caller, shape, dtype)
         on_gpu = self._home != HOST and output.resident
+        if (
+            self._call._home == HOST
+            and self._whole
+            and output.strides
+            and not _is_c_order(output, shape)
+        ):
+            size, strides = math.prod(shape), [n * dtype.itemsize for n in output.strides]
+            return lambda: np.ndarray(
+                shape, dtype, new_output(device, (size,), dtype, False), 0, strides
+            )
         if on_gpu or math.prod(shape) * dtype.itemsize >= POOLED_BYTES:
             return functools.partial(new_output, device, shape, dtype, on_gpu)
         return functools.partial(np.empty, shape, dtype)
@@ -199,11 +245,9 @@ class _Runner:
         return lambda: progress(min(next(done) / total, 1.0))
 
 
-def _path(network: Network, dtype: DType, options: Options, reused: bool) -> Pairs:
-    def profiles() -> list[Any]:
-        return [this_machine().profile(x) for x in placement.allowed_devices(options.device)[0]]
-
-    return find_path(network, dtype, options.optimize, profiles, reused)
+def _is_c_order(output: Operand, shape: Shape) -> bool:
+    strides = zip(shape, output.strides or (), dense_strides(shape))
+    return all(extent == 1 or stride == dense for extent, stride, dense in strides)
 
 
 def _trivial_schedule(

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import logging
+import math
 import os
 import socket
 import threading
@@ -20,28 +21,28 @@ from distributed import Client, LocalCluster
 from hybridsched.backends import host_memory
 from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.cost.operation import HOST, ON_HOST, Operand
-from hybridsched.errors import ClusterError, DeviceError
+from hybridsched.errors import ClusterError, DeviceError, InputError
 from hybridsched.model.dtypes import DType, compute_dtype, numeric_dtype, result_dtype
 from hybridsched.model.network import Expression, build_expression
 from hybridsched.model.subscripts import split_arguments
 from hybridsched.planning.contraction import Contraction
-from hybridsched.planning.tree import Tree, build_tree
+from hybridsched.planning.tree import Tree
 from hybridsched.runtime import placement, roster
 from hybridsched.runtime.arrays import Resident, as_operand, as_operands, on_host
-from hybridsched.runtime.dispatch import ClusterResident, Dispatcher, lease_shared
+from hybridsched.runtime.dispatch import ClusterResident, Dispatcher, forbid_stealing, lease_shared
 from hybridsched.runtime.job import Job
 from hybridsched.runtime.launcher import Workers
 from hybridsched.runtime.machine import CPU, this_machine
-from hybridsched.runtime.path_cache import find_path
-from hybridsched.runtime.request import Options, check_result_fits, check_will_end, parse_options
+from hybridsched.runtime.path_cache import find_tree
+from hybridsched.runtime.request import check_result_fits, check_will_end, parse_options
 from hybridsched.runtime.schedules import choose_for_workers
 from hybridsched.runtime.shared import SharedBlock
+from hybridsched.runtime.worker_profiles import count
 from hybridsched.scheduling.feedback import Ledger
-from hybridsched.scheduling.router import Schedule, Snapshot
+from hybridsched.scheduling.router import Snapshot
 
 _DASHBOARD_PORT = 8787
 _SCHEDULER_CONFIG = {
-    "distributed.scheduler.work-stealing": False,  # it would undo our routes
     "distributed.scheduler.active-memory-manager.start": False,
     "distributed.scheduler.no-workers-timeout": "10s",  # fail, not hang, when all workers are lost
 }
@@ -55,6 +56,7 @@ class Connection:
             self.client = Client(address, timeout=timeout)
         except (OSError, ValueError) as error:
             raise ClusterError(f"no scheduler answers at {address}: {error}") from None
+        self.client.run_on_scheduler(forbid_stealing)
         self._pool = HostPool(this_machine().total_bytes // 4, SharedBlock)
         self._ledger = Ledger()
         self._routing = threading.Lock()
@@ -87,12 +89,19 @@ class Connection:
         deliver = functools.partial(_as_kind, placement.result_home(operands, None))
         if network.is_empty:
             return Job(expression, result, None, deliver, started)
-        inner, profiles = compute_dtype(result), [each.device.profile for each in members]
-        pairs = find_path(network, inner, options.optimize, lambda: profiles, reused=False)
-        work = _contraction(build_tree(network, pairs), network.sizes, inner)
+        inner, limit = compute_dtype(result), options.memory_limit or math.inf
+        devices = tuple(
+            replace(each.device, memory_bytes=int(min(each.device.memory_bytes, limit)))
+            for each in members
+        )
+        tree = find_tree(network, inner, options, lambda: devices, reused=False)
+        work = _contraction(tree, network.sizes, inner)
         arrays = self._describe(expression, operands, inner, members)
         with self._routing:
-            schedule = self._route(work, arrays, members, absent, options)
+            snapshot = Snapshot(devices, self._ledger.backlog_s(), self._ledger.slowdown(), absent)
+            host_bytes = placement.budget(self._free_bytes() / 2, options.memory_limit)
+            schedule = choose_for_workers(work, arrays, snapshot, host_bytes)
+            check_will_end(schedule.predicted_s)
             dispatcher = Dispatcher(self.client, self._pool, members, schedule)
             job = Job(expression, result, schedule, deliver, started)
             job._follow(self.client, self._ledger, dispatcher.run(expression, operands))
@@ -176,26 +185,6 @@ class Connection:
                 arrays[i] = replace(arrays[i], homes=ON_HOST | holders, resident=True)
         return tuple(arrays)
 
-    def _route(
-        self,
-        work: Contraction,
-        arrays: tuple[Operand, ...],
-        members: Sequence[roster.Member],
-        absent: dict[str, str],
-        options: Options,
-    ) -> Schedule:
-        limit = options.memory_limit
-        devices = tuple(
-            replace(x.device, memory_bytes=min(x.device.memory_bytes, limit)) if limit else x.device
-            for x in members
-        )
-        snapshot = Snapshot(devices, self._ledger.backlog_s(), self._ledger.slowdown(), absent)
-        schedule = choose_for_workers(
-            work, arrays, snapshot, placement.budget(self._free_bytes() / 2, limit)
-        )
-        check_will_end(schedule.predicted_s)
-        return schedule
-
 
 class Cluster(Connection):
     """A Dask scheduler, its dashboard and workers on this machine.
@@ -216,6 +205,9 @@ class Cluster(Connection):
         profiles: str | os.PathLike[str] | None = None,
     ) -> None:
         self._workers = Workers(cpu_workers, gpus, profiles)
+        for name, number in (("port", port), ("dashboard_port", dashboard_port or 0)):
+            if count(number, name) > 65535:
+                raise InputError(f"{name} must be at most 65535, not {number}")
         if dashboard_port is None:
             dashboard_port = _DASHBOARD_PORT if _is_free(host, _DASHBOARD_PORT) else 0
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from distributed import Client, Future
+from distributed import Client, Future, stealing
 
 from hybridsched.backends import host_memory
 from hybridsched.backends.host_memory import Array, HostPool, Lease
@@ -16,6 +16,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression, Shape
 from hybridsched.model.routine import Region, part_of
 from hybridsched.model.units import KIB
+from hybridsched.planning.graphs import TASK_NAMES
 from hybridsched.runtime import shared, tasks
 from hybridsched.runtime.arrays import Resident, folded, on_host
 from hybridsched.runtime.machine import CPU, this_machine
@@ -50,6 +51,14 @@ class Dispatched:
     result: Lease | None = None
 
 
+def forbid_stealing() -> None:
+    """Runs on the scheduler. Idle workers would take our tasks, and so undo their routes."""
+    stealing.fast_tasks.update(
+        f"contract-{name}-{kind}" for name in TASK_NAMES for kind in ("cpu", "gpu")
+    )
+    stealing.fast_tasks.update(("sum-slices", "join-tiles", "hold-operand"))
+
+
 def lease_shared(pool: HostPool, shape: Shape, dtype: DType) -> Lease:
     nbytes, free = math.prod(shape) * dtype.itemsize, this_machine().free_bytes(CPU)
     if nbytes > free + pool.idle_bytes:
@@ -68,7 +77,7 @@ class Dispatcher:
         self._client, self._pool, self._schedule = client, pool, schedule
         self._members: Mapping[str, Member] = {each.device.name: each for each in members}
         self._all_local = all(self._members[name].is_local for name in schedule.devices)
-        self._token = uuid.uuid4().hex[:12]
+        self._token = f"0{uuid.uuid4().hex[:12]}"  # Dask ends a task's name at a digit
         self._job = Dispatched()
         self._inline: dict[int, Array] = {}
         self._host: dict[int, Array] = {}

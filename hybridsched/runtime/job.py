@@ -103,7 +103,10 @@ class Job:
         records = list(report.tasks)
         for number, timing in self._timings.items():
             if (record := records[number]).device != timing.worker:
-                rejected = {**record.rejected, record.device: "it left the cluster"}
+                rejected = {
+                    **record.rejected,
+                    record.device: "it left the cluster before the task ended",
+                }
                 rejected.pop(timing.worker, None)
                 records[number] = replace(record, device=timing.worker, rejected=rejected)
         return replace(report, tasks=tuple(records))

@@ -1,80 +1,125 @@
 """Finds a network's path, and remembers it in memory and, after a long search, on disk."""
 
+import functools
+import math
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from hybridsched.cost.profile import Profile
+from hybridsched.cost.profile import Device
 from hybridsched.errors import InputError
 from hybridsched.model.dtypes import DType
-from hybridsched.model.network import Network
+from hybridsched.model.network import Network, volume
+from hybridsched.model.units import MIB
 from hybridsched.planning import paths
 from hybridsched.planning.paths import Found
-from hybridsched.planning.tree import Pairs, pairs_from_path, path_from_pairs
+from hybridsched.planning.slicing import fit_path
+from hybridsched.planning.tree import Pairs, Tree, build_tree, pairs_from_path, path_from_pairs
 from hybridsched.runtime import store
-from hybridsched.runtime.request import Path
+from hybridsched.runtime.request import Options
 
 PATH_FORMAT_VERSION = 1
 _OPTIMAL_OPERANDS = 16
 _STORED_SEARCH_S = 0.2
 _REMEMBERED_PATHS = 256
+_FITS_ANYWHERE_BYTES = 64 * MIB
+_TENSORS_AT_ONCE = 3  # an operand, its permuted copy and the result
 
-_found: dict[Network, Found] = {}
+_found: dict[Hashable, Found] = {}
 _found_lock = threading.Lock()
 
 
-def find_path(
+def find_tree(
     network: Network,
     dtype: DType,
-    optimize: str | Path,
-    profiles: Callable[[], Sequence[Profile]],
+    options: Options,
+    devices: Callable[[], Sequence[Device]],
     reused: bool,
-) -> Pairs:
-    """`profiles` is called only if a search could pay."""
-    operands = len(network.inputs)
+) -> Tree:
+    """`devices` is called only if a search could pay."""
+    operands, optimize = len(network.inputs), options.optimize
     if not isinstance(optimize, str):
-        return pairs_from_path(optimize, operands)
+        return build_tree(network, pairs_from_path(optimize, operands))
     if optimize == "none" or operands <= 2 or network.is_empty:
-        return paths.left_to_right(operands)
+        return build_tree(network, paths.left_to_right(operands))
     if optimize == "greedy":
-        return paths.greedy_path(network)
-    if optimize == "optimal":
-        if operands > _OPTIMAL_OPERANDS:
-            raise InputError(
-                f"optimize='optimal' takes at most {_OPTIMAL_OPERANDS} operands, not {operands}"
-            )
-        return paths.optimal_path(network)
-    found = known = _found.get(network) or _stored(network) or paths.first_path(network)
-    if known.searched_s != float("inf"):
-        devices = profiles()
-
-        def run_s(pairs: Pairs) -> float:
-            return min(paths.rough_s(network, pairs, dtype, profile) for profile in devices)
-
-        found = paths.improve(network, known, run_s, reused)
-    if found is not known and found.searched_s >= _STORED_SEARCH_S:
-        store.write(store.location("paths", network), path_record(found))
-    with _found_lock:
-        _found[network] = found
-        if len(_found) > _REMEMBERED_PATHS:
-            del _found[next(iter(_found))]
-    return found.pairs
+        return build_tree(network, paths.greedy_path(network))
+    if optimize == "auto":
+        return _search(network, dtype, options.memory_limit, functools.cache(devices), reused)
+    if operands > _OPTIMAL_OPERANDS:
+        raise InputError(
+            f"optimize='optimal' takes at most {_OPTIMAL_OPERANDS} operands, not {operands}"
+        )
+    return build_tree(network, paths.optimal_path(network))
 
 
 def path_record(found: Found) -> dict[str, Any]:
-    path = path_from_pairs(found.pairs)
-    return {"format_version": PATH_FORMAT_VERSION, "path": path, "searched_s": found.searched_s}
+    return {
+        "format_version": PATH_FORMAT_VERSION,
+        "path": path_from_pairs(found.pairs),
+        "searched_s": found.searched_s,
+        "slices": found.slices,
+    }
 
 
 def path_from_record(record: Any, operands: int) -> Found | None:
     """None if the record is damaged or of another version, so that the search runs again."""
     try:
         if record["format_version"] == PATH_FORMAT_VERSION:
-            return Found(pairs_from_path(record["path"], operands), float(record["searched_s"]))
+            pairs, slices = pairs_from_path(record["path"], operands), record["slices"]
+            return Found(pairs, float(record["searched_s"]), tuple(map(operator.index, slices)))
     except (KeyError, TypeError, ValueError):
         pass
     return None
 
 
-def _stored(network: Network) -> Found | None:
-    return path_from_record(store.read(store.location("paths", network)), len(network.inputs))
+def _search(
+    network: Network,
+    dtype: DType,
+    limit: int | None,
+    devices: Callable[[], Sequence[Device]],
+    reused: bool,
+) -> Tree:
+    """The best path with memory to spare; then, if it needs more than there is, one that fits."""
+    found = _recall(network, network) or paths.first_path(network)
+    if found.searched_s == math.inf:
+        return build_tree(network, _remember(network, found, found).pairs)
+
+    def fastest(pairs: Pairs) -> tuple[float, Device]:
+        times = [(paths.rough_s(network, pairs, dtype, each.profile), each) for each in devices()]
+        return min(times, key=lambda each: each[0])
+
+    found = _remember(
+        network, found, paths.improve(network, found, lambda x: fastest(x)[0], reused)
+    )
+    tree = build_tree(network, found.pairs)
+    largest = max(volume(term, network.sizes) for term in tree.terms[tree.leaves : -1])
+    needed = _TENSORS_AT_ONCE * largest * dtype.itemsize
+    if needed <= min(limit or math.inf, _FITS_ANYWHERE_BYTES):
+        return tree
+    device = fastest(found.pairs)[1]
+    if needed <= device.memory_bytes:
+        return tree
+    # Free memory drifts, so paths are kept by the power of two of the tensors that fit.
+    bits = max(device.memory_bytes // (_TENSORS_AT_ONCE * dtype.itemsize), 1).bit_length() - 1
+    known = _recall((network, bits), network)
+    fitted = known or fit_path(network, found.pairs, 2**bits, dtype, device.profile, reused)
+    _remember((network, bits), known, fitted)
+    return build_tree(network, fitted.pairs, fitted.slices)
+
+
+def _recall(key: Hashable, network: Network) -> Found | None:
+    if len(network.inputs) <= paths.EXHAUSTIVE_OPERANDS or key in _found:
+        return _found.get(key)
+    return path_from_record(store.read(store.location("paths", key)), len(network.inputs))
+
+
+def _remember(key: Hashable, before: Found | None, found: Found) -> Found:
+    if found is not before and found.searched_s >= _STORED_SEARCH_S:
+        store.write(store.location("paths", key), path_record(found))
+    with _found_lock:
+        _found[key] = found
+        if len(_found) > _REMEMBERED_PATHS:
+            del _found[next(iter(_found))]
+    return found

@@ -50,6 +50,14 @@ def allowed_devices(device: str) -> tuple[list[str], dict[str, str]]:
     return [CPU, *names], {"gpu": problem} if problem else {}
 
 
+def usable_devices(options: Options) -> list[Device]:
+    machine = this_machine()
+    return [
+        Device(name, machine.profile(name), _budget_of(name, machine.free_bytes(name), options))
+        for name in allowed_devices(options.device)[0]
+    ]
+
+
 def result_home(operands: Sequence[Any], out: Any) -> str | None:
     """None for a resident result, which stays where it is made."""
     if out is not None:
@@ -105,8 +113,7 @@ def place(
     budgets = {}
     for name, nbytes in free.items():
         taken = result_bytes if name == CPU else arriving + result_bytes * (home == name)
-        share = _SHARE_OF_FREE["cpu" if name == CPU else "gpu"]
-        budgets[name] = budget(share * (nbytes - taken), options.memory_limit)
+        budgets[name] = _budget_of(name, nbytes - taken, options)
     devices = tuple(Device(name, machine.profile(name), budgets[name]) for name in names)
     return Placement(tuple(arrays), Snapshot(devices, absent=absent), budgets[CPU])
 
@@ -116,6 +123,12 @@ def budget(free_bytes: float, limit: int | None) -> int:
     free = max(int(free_bytes), 1)
     spare_bits = max(free.bit_length() - 4, 0)
     return min(free >> spare_bits << spare_bits, limit or free)
+
+
+def _budget_of(name: str, free_bytes: int, options: Options) -> int:
+    return budget(
+        _SHARE_OF_FREE["cpu" if name == CPU else "gpu"] * free_bytes, options.memory_limit
+    )
 
 
 def _operand(value: Any, axes: tuple[int, ...]) -> Operand:

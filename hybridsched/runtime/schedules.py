@@ -1,11 +1,14 @@
 """Routes each way of cutting a contraction, and ranks the schedules that come of them."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hybridsched.cost.operation import Graph, Operand
 from hybridsched.cost.profile import Device
 from hybridsched.errors import DeviceError, MemoryLimitError
+from hybridsched.model.network import dense_strides
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.graphs import LONGEST_TASK_S, cut_graphs, least_task_s, whole_graph
 from hybridsched.scheduling.router import Schedule, Snapshot, route
@@ -14,6 +17,7 @@ from hybridsched.scheduling.router import Schedule, Snapshot, route
 # because they take memory bandwidth and threads from its copies.
 _LIKE_DEVICES, _MIXED_DEVICES = 0.9, 0.7
 _FOR_SHORT_TASKS = 1.15
+_FREE_LAYOUT_ELEMENTS = 2**16
 
 
 def whole_schedules(
@@ -24,10 +28,29 @@ def whole_schedules(
     schedules = [route(graph, snapshot)]
     for device in snapshot.devices:
         if device.name not in schedules[0].devices:
-            idle = _others(snapshot, [device], f"{device.name} is tried against it by the clock")
+            idle = _others(snapshot, [device], _tried(device))
             with contextlib.suppress(DeviceError, MemoryLimitError):
                 schedules.append(route(graph, snapshot, idle))
     return sorted(schedules, key=lambda each: each.predicted_s)
+
+
+def in_quickest_layout(work: Contraction, schedule: Schedule, snapshot: Snapshot) -> Schedule:
+    """An uncut CPU schedule, with the result's axes in another order if that saves a permutation.
+
+    On a GPU the permutation costs too little to be worth a result that is not C-contiguous.
+    """
+    first, shape = schedule.routes[0], work.shape
+    if first.device.kind != "cpu" or len(shape) < 2 or math.prod(shape) < _FREE_LAYOUT_ELEMENTS:
+        return schedule
+    order = work.free_output_order(first.device.profile, first.arrays)
+    if list(order) == sorted(order):
+        return schedule
+    strides = dict(zip(order, dense_strides([shape[axis] for axis in order])))
+    output = replace(first.arrays[-1], strides=tuple(strides[axis] for axis in sorted(order)))
+    idle = _others(snapshot, [first.device], _tried(first.device))
+    other = route(whole_graph(work, (*first.arrays[:-1], output)), snapshot, idle)
+    # A tie goes to the free layout: one plain product keeps to its prediction best.
+    return other if other.predicted_s < 1.1 * schedule.predicted_s else schedule
 
 
 def choose_for_workers(
@@ -83,6 +106,10 @@ def _ideal_s(whole: Graph, team: Sequence[Device]) -> float:
         with contextlib.suppress(DeviceError, MemoryLimitError):
             rate += 1 / task.operation.demand(device, task.arrays).total_s
     return 1 / rate
+
+
+def _tried(device: Device) -> str:
+    return f"{device.name} is tried against it by the clock"
 
 
 def _others(snapshot: Snapshot, team: Sequence[Device], reason: str) -> dict[str, str]:

@@ -110,11 +110,12 @@ def host_value(value: Array | SharedArray | Resident) -> Array:
 
 
 def _own_device(memory_bytes: int) -> Device:
-    """A task whose worker died may come to one of another kind, or with less memory."""
-    said = get_worker().startup_information[roster.KEY](None)  # type: ignore[arg-type]
-    machine = this_machine()
-    name = next(iter(machine.gpus()[0]), CPU)
-    return Device(name, machine.profile(name), min(memory_bytes, said["memory_bytes"]))
+    """A task whose worker died may come to any other: of another kind, smaller, or not ours."""
+    machine, name = this_machine(), CPU
+    if introduce := get_worker().startup_information.get(roster.KEY):
+        name = next(iter(machine.gpus()[0]), CPU)
+        memory_bytes = min(memory_bytes, introduce(get_worker())["memory_bytes"])
+    return Device(name, machine.profile(name), memory_bytes)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from hybridsched.backends.cpu.engine import OnPiece
@@ -23,13 +22,18 @@ def run_schedule(
 ) -> list[float]:
     """Returns each task's time."""
     run = _GraphRun(schedule, operands, out, on_piece)
-    with ThreadPoolExecutor(len(schedule.devices), "hybridsched-device") as pool:
-        futures = [pool.submit(run.work_for, name) for name in schedule.devices]
-        try:
-            for future in futures:
-                future.result()
-        finally:
-            run.stop()
+    threads = [threading.Thread(target=run.work_for, args=(name,)) for name in schedule.devices]
+    for thread in threads:
+        thread.start()
+    try:
+        for thread in threads:
+            thread.join()
+    finally:
+        run.stop()
+        for thread in threads:
+            thread.join()
+    if run.error is not None:
+        raise run.error
     return run.actual_s
 
 
@@ -44,6 +48,7 @@ class _GraphRun:
         self._partials: dict[int, Array] = {}
         self._changed = threading.Condition()
         self._stopped = False
+        self.error: BaseException | None = None
         self.actual_s = [0.0] * len(schedule.routes)
 
     def stop(self) -> None:
@@ -58,9 +63,9 @@ class _GraphRun:
                     self._run(number)
         except _Stopped:
             pass
-        except BaseException:
+        except BaseException as error:
+            self.error = self.error or error
             self.stop()
-            raise
 
     def _after_piece(self) -> None:
         if self._stopped:

@@ -32,6 +32,7 @@ class CpuEngine:
 
     def _prepare(self, routine: Routine) -> Prepared:
         run = self._in_pieces(routine) if routine.cuts or routine.buffers else self._whole(routine)
+        run = np.errstate(all="ignore")(run)  # as in einsum and on a GPU, overflow is silent
         if not self._caps_blas:
             return run
 

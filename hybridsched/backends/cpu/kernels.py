@@ -23,7 +23,6 @@ _DIRECT_WORK_PER_THREAD = 2**18
 _GEMM_WORK_PER_THREAD = 2**22
 _GEMM_ELEMENTS_PER_THREAD = 2**17
 _SMALL_COPY = 2**12
-_THIN = 256
 
 
 class Kernels:
@@ -49,41 +48,27 @@ class Kernels:
         a = _viewer(instruction.a, (*gemm.batch, m, k), _A, dtype)
         b = _viewer(instruction.b, (*gemm.batch, k, n), _B, dtype)
         c = _viewer(instruction.c, (*gemm.batch, m, n), _C, dtype)
-        parts = self._gemm_parts(gemm)
+        parts = self._batch_parts(gemm)
         if len(parts) < 2:
             return lambda x: np.matmul(a(x), b(x), c(x))
 
         def shared(buffers: Buffers) -> None:
             left, right, out = a(buffers), b(buffers), c(buffers)
             with limited_blas(1):
-                self._team.run(lambda at: np.matmul(left[at[0]], right[at[1]], out[at[2]]), parts)
+                self._team.run(lambda at: np.matmul(left[at], right[at], out[at]), parts)
 
         return shared
 
-    def _gemm_parts(self, gemm: Gemm) -> list[tuple[Any, Any, Any]]:
-        """Indices into a, b and c for our threads; none where BLAS's own threads do better.
-
-        Those meet at a barrier in every product, which batches and thin products cannot afford.
-        """
+    def _batch_parts(self, gemm: Gemm) -> list[tuple[Any, ...]]:
+        """Parts of a long batch for our threads: BLAS's own meet at a barrier in every product."""
         m, n, k, threads = gemm.m.extent, gemm.n.extent, gemm.k.extent, self._team.threads
         elements = gemm.count * (m * k + k * n + m * n)
         worth = gemm.multiply_adds // _GEMM_WORK_PER_THREAD + elements // _GEMM_ELEMENTS_PER_THREAD
-        if threads == 1 or worth < 8:
+        large = m * n * k >= threads * _GEMM_WORK_PER_THREAD
+        if threads == 1 or worth < 8 or large or gemm.count < 2 * threads:
             return []
-        wanted = min(worth // 2, 4 * threads)
         batch = np.broadcast_to(0, [loop.extent for loop in gemm.batch])
-        if gemm.count >= 2 * threads or gemm.count % threads == 0:
-            return [(at, at, at) for at, _ in chunks(batch, -(-gemm.count // wanted))]
-        longest, whole = max(m, n), slice(None)
-        if not 1 < min(m, n) <= _THIN or k > _THIN or longest < threads * _THIN:
-            return []
-        step = max(-(-longest * gemm.count // wanted), _THIN)
-        ranges = [slice(at, at + step) for at in range(0, longest, step)]
-        if m >= n:
-            return [((*i, r), i, (*i, r)) for i in np.ndindex(batch.shape) for r in ranges]
-        return [
-            (i, (*i, whole, r), (*i, whole, r)) for i in np.ndindex(batch.shape) for r in ranges
-        ]
+        return [at for at, _ in chunks(batch, -(-gemm.count // min(worth // 2, 4 * threads)))]
 
     def _direct(self, direct: Direct, instruction: Instruction, dtype: DType) -> Step:
         loops = direct.kept + direct.summed

@@ -257,7 +257,8 @@ class _Pipeline:
             computed.synchronize()
             self._engine.transfers.download(part, address, self._routine.dtype)
 
-        if is_last:
-            download()
-        else:
-            self._leaving.append(self._engine.downloader.submit(download))
+        if not is_last:
+            with contextlib.suppress(RuntimeError):  # pools close when the main thread ends
+                self._leaving.append(self._engine.downloader.submit(download))
+                return
+        download()
