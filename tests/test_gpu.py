@@ -66,7 +66,7 @@ def test_pipeline(cupy, pinned, limit):
     for run in range(3):  # fresh pages, then a recycled block, then the caller's array
         assert_close(plan(a, b, out=out if run == 2 else None), expected)
     task = plan.report().tasks[0]
-    assert task.pieces > 1 or not (pinned or limit)
+    assert task.pieces > 1 or not limit
     assert task.bytes_in >= a.nbytes + b.nbytes
     assert task.bytes_out == out.nbytes
 

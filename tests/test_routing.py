@@ -142,7 +142,7 @@ def settle(predicted_s, actual_s):
 
 
 def test_the_clock_overrules_a_wrong_prediction():
-    assert settle([1.0, 1.5], [4.0, 1.5]).count(0) == 3
+    assert settle([1.0, 1.5], [4.0, 1.5])[:60] == [0] * 5 + [1] * 55
     assert set(settle([1.0, 2.9], [1.0, 2.9])) == {0}
     assert settle([1.0, 1.1], [1.0, 1.5]).count(1) < 10
 

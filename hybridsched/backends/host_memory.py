@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridsched.backends import native
-from hybridsched.backends.threads import Team
+from hybridsched.backends.threads import LEAST_SHARED_BYTES, Team
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.units import MIB
@@ -185,6 +185,7 @@ def stream(destination: Array, source: Array) -> None:
 def copy(destination: Array, source: Array, team: Team, add: bool = False) -> None:
     """Copy with a cast, or add, on as many threads as the size repays."""
     share = max(destination.nbytes // (2 * team.threads), 2 * MIB) // destination.itemsize
+    share = share if destination.nbytes >= LEAST_SHARED_BYTES else destination.size
 
     def part(index: tuple[Any, ...]) -> None:
         if add:

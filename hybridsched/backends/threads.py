@@ -10,6 +10,10 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
+LEAST_SHARED_BYTES = 8 * 2**20
+"""Copies below this stay on one thread: while OpenBLAS's threads spin, as they do for a while after
+every product, a helper may wait a whole time slice for a core."""
+
 
 class Team:
     """The caller works too, so a busy team slows a job down but never blocks it."""

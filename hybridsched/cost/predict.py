@@ -12,6 +12,9 @@ from hybridsched.model.program import Direct, Gemm, Instruction, Kernel, Loop, P
 _HALF_RATE_EXTENTS = {"cpu": (8, 4), "gpu": (24, 8)}
 # What each product of a batch costs however small it is.
 _PER_MATRIX_S = {"cpu": 6e-8, "gpu": 2e-9}
+# A batch runs on our threads, which compete with BLAS's spinning ones, or pays for a barrier in
+# every product. Either way it takes about this much longer than one product of the same work.
+_CPU_BATCH_LOSS = 2
 # What each run of an innermost loop costs NumPy's iterator, in multiply-adds.
 _CPU_INNER_LOOP_COST = 16
 # NumPy's sums keep fewer loads in flight than BLAS does, and stream at about half its rate.
@@ -84,6 +87,8 @@ def _gemm_s(gemm: Gemm, dtype: DType, profile: Profile) -> float:
     # A thin product waits for memory, not for the tile that it leaves half empty.
     arithmetic_s = launches * curve(work if min(m, n) == 1 else work * loss)
     latency_s = launches * max(curve.latency_s, profile.launch_s if launches > 1 else 0.0)
+    if profile.kind == "cpu" and count > 1 and profile.threads > 1:
+        arithmetic_s, memory_s = _CPU_BATCH_LOSS * arithmetic_s, _CPU_BATCH_LOSS * memory_s
     return max(arithmetic_s, latency_s + memory_s) + (count - 1) * _PER_MATRIX_S[profile.kind]
 
 

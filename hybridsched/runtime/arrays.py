@@ -138,9 +138,18 @@ def on_host(operand: Any) -> Array:
     return operand._on(HOST) if isinstance(operand, Resident) else host_copy(operand)
 
 
+def may_arrive(nbytes: int, free_bytes: int) -> bool:
+    """Residents never take a GPU's last memory, which streaming the others needs."""
+    return nbytes <= free_bytes // 2
+
+
 def reach(operand: Any, home: str, may_move: bool) -> Any:
     """The operand's array in `home` if it is there or may move there, else on the host."""
-    if isinstance(operand, Resident) and (may_move or home in operand.devices):
+    if isinstance(operand, Resident) and home in operand.devices:
+        return operand._on(home)
+    if isinstance(operand, Resident) and may_move:
+        if home != HOST and not may_arrive(operand.nbytes, this_machine().free_bytes(home)):
+            raise MemoryLimitError(f"{home} has no room for a resident of {operand.nbytes:,} bytes")
         return operand._on(home)
     if isinstance(operand, Resident | np.ndarray) or homes(operand) != (home,):
         return on_host(operand)

@@ -12,7 +12,7 @@ from hybridsched.cost.operation import HOST, Operand
 from hybridsched.cost.profile import Device
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression, Shape, dense_strides, fold
-from hybridsched.runtime.arrays import Resident, element_strides, homes, is_cupy
+from hybridsched.runtime.arrays import Resident, element_strides, homes, is_cupy, may_arrive
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.request import Options, check_result_fits
 from hybridsched.scheduling.router import Snapshot
@@ -98,7 +98,8 @@ def place(
     arrays = list(describe(expression, operands, out, dtype))
     # Residents that would crowd a GPU, or overrun the limit, stay on the host and are streamed.
     arriving = sum(n for x, n in zip(arrays, sizes) if x.resident and x.homes == {HOST})
-    if gpus and arriving > min(options.memory_limit or math.inf, *(free[x] // 2 for x in gpus)):
+    fits = all(may_arrive(arriving, free[name]) for name in gpus)
+    if gpus and not (fits and arriving <= (options.memory_limit or math.inf)):
         arrays, arriving = [replace(each, resident=False) for each in arrays], 0
     for i, (each, value, nbytes) in enumerate(zip(arrays, values, sizes)):
         if HOST not in each.homes:

@@ -17,7 +17,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, Term
 from hybridsched.model.routine import Region, part_of
 from hybridsched.runtime import execution, roster
-from hybridsched.runtime.arrays import Resident, folded, homes, reach
+from hybridsched.runtime.arrays import Resident, folded, homes, may_arrive, reach
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.shared import SharedArray
 
@@ -129,7 +129,9 @@ def _open(source: Source, dependencies: tuple[Any, ...], device: Device) -> Any:
     value = value.value if isinstance(value, Outcome) else value
     if isinstance(value, Resident):
         home = HOST if device.kind == "cpu" else device.name
-        fits = value.nbytes <= min(device.memory_bytes, this_machine().free_bytes(device.name) // 2)
+        fits = value.nbytes <= device.memory_bytes and may_arrive(
+            value.nbytes, this_machine().free_bytes(device.name)
+        )
         array = reach(value, home, fits)
     else:
         array = host_value(value)

@@ -5,25 +5,29 @@ from collections import deque
 from collections.abc import Sequence
 
 _WINDOW = 5
-_OPTIMISM = 0.6  # an untried option gets its chance once the chosen one is within this of it
-_CLOSE = 2.0
+_OPTIMISM = 0.85  # an untried option gets its chance once the chosen one is within this of it
+_CLOSE = 1.3
+# Result blocks are touched, then pinned, in a loop's first runs; a rival inherits them.
+_FIRST_SAMPLES, _RIVAL_SAMPLES = 4, 2
+_FIRST_RETRY = 64
 
 
 class Chooser:
     """Picks among schedules for one repeated call, by their observed times once they have any.
 
-    The first run of each option warms it up and is not counted. A close loser is tried again at
-    ever longer intervals, so that one unlucky run does not decide for good. Races between
-    threads cost at most a sample, so there is no lock.
+    The first run of each option warms it up and is not counted. A loser that is close, or was
+    predicted to be, is tried again at ever longer intervals, so that a few unlucky runs do not
+    decide for good. Races between threads cost at most a sample, so there is no lock.
     """
 
     def __init__(self, predicted_s: Sequence[float]) -> None:
         self.choice = 0
+        self._predicted_s = predicted_s
         self._expected_s = [_OPTIMISM * seconds for seconds in predicted_s]
         self._samples = [deque[float](maxlen=_WINDOW) for _ in predicted_s]
         self._warm = [False] * len(predicted_s)
         self._runs = 0
-        self._retry_at = 16
+        self._retry_at = _FIRST_RETRY
 
     def observe(self, option: int, seconds: float) -> None:
         self._runs += 1
@@ -32,15 +36,15 @@ class Chooser:
             return
         samples, expected_s = self._samples[option], self._expected_s
         samples.append(seconds)
-        if len(samples) < 2:
+        if len(samples) < (_RIVAL_SAMPLES if option else _FIRST_SAMPLES):
             return
-        expected_s[option] = sorted(samples)[(len(samples) - 1) // 2]
+        expected_s[option] = min(samples)  # noise only ever adds
         best_s = min(expected_s)
         self.choice = expected_s.index(best_s)
         if self._runs >= self._retry_at:
             self._retry_at *= 4
-            for other, other_s in enumerate(expected_s):
-                if other != self.choice and self._warm[other] and other_s < _CLOSE * best_s:
+            for other, both_s in enumerate(zip(expected_s, self._predicted_s)):
+                if other != self.choice and min(both_s) < _CLOSE * best_s:
                     self._samples[other].clear()
                     self.choice = other
                     break

@@ -65,7 +65,7 @@ class Kernels:
         elements = gemm.count * (m * k + k * n + m * n)
         worth = gemm.multiply_adds // _GEMM_WORK_PER_THREAD + elements // _GEMM_ELEMENTS_PER_THREAD
         large = m * n * k >= threads * _GEMM_WORK_PER_THREAD
-        if threads == 1 or worth < 8 or large or gemm.count < 2 * threads:
+        if threads == 1 or worth < 16 or large or gemm.count < 2 * threads:
             return []
         batch = np.broadcast_to(0, [loop.extent for loop in gemm.batch])
         return [at for at, _ in chunks(batch, -(-gemm.count // min(worth // 2, 4 * threads)))]
@@ -85,8 +85,10 @@ class Kernels:
             else:
                 np.einsum(equation, *operands, out=out)
 
-        wanted = min(direct.multiply_adds // _DIRECT_WORK_PER_THREAD, 4 * self._team.threads)
-        if wanted < 2 or not direct.kept:
+        wanted = min(
+            direct.multiply_adds // _DIRECT_WORK_PER_THREAD, max(4 * self._team.threads, 8)
+        )
+        if wanted < 8 or not direct.kept:
             return (lambda x: apply(c(x), a(x), b(x))) if b else (lambda x: apply(c(x), a(x)))
         outputs = np.broadcast_to(0, [loop.extent for loop in direct.kept])
         # Threads that share short rows would each drag the whole operand through their caches.

@@ -6,7 +6,7 @@ import numpy as np
 
 from hybridsched.backends import host_memory, native
 from hybridsched.backends.host_memory import Array
-from hybridsched.backends.threads import Team
+from hybridsched.backends.threads import LEAST_SHARED_BYTES, Team
 from hybridsched.backends.tiles import tile
 from hybridsched.model.program import Loop
 from hybridsched.model.units import KIB, MIB
@@ -14,7 +14,7 @@ from hybridsched.model.units import KIB, MIB
 _LONG_RUN_BYTES = 512
 _TILE_ELEMENTS = 1024  # source, destination and offsets stay in the first-level cache
 _LEAST_TILED_BYTES = 128 * KIB
-_BYTES_PER_THREAD = MIB
+_BYTES_PER_THREAD = 2 * MIB
 
 
 def permute(loops: tuple[Loop, ...], source: Array, destination: Array, team: Team) -> None:
@@ -28,7 +28,8 @@ def permute(loops: tuple[Loop, ...], source: Array, destination: Array, team: Te
     loop, (origins, elements) = compiled.permute[itemsize], _tables(loops)
     arrays, tiles = (destination.ctypes.data, source.ctypes.data), len(origins)
     first, each = origins.ctypes.data, (elements.ctypes.data, len(elements))
-    step = -(-tiles // min(max(source.nbytes // _BYTES_PER_THREAD, 1), 2 * team.threads))
+    parts = min(source.nbytes // _BYTES_PER_THREAD, 2 * team.threads)
+    step = -(-tiles // parts) if source.nbytes >= LEAST_SHARED_BYTES else tiles
 
     def part(at: int) -> None:
         loop(*arrays, first + at * origins.strides[0], min(step, tiles - at), *each)
