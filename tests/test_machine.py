@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from references import DATA, circuit
 
 import hybridsched as hs
-from hybridsched.backends import host_memory
+from hybridsched.backends import host_memory, native
+from hybridsched.backends.cpu import permute
 from hybridsched.backends.gpu.tables import render
 from hybridsched.backends.threads import Team
 from hybridsched.cost.records import profile_from_record, profile_to_record
@@ -163,6 +164,19 @@ def test_streamed_copies_at_any_alignment(start):
     host_memory.copy(room[:, start : start + source.shape[1]], source, Team(2, "test"))
     assert np.count_nonzero(room) == source.size
     assert (room[:, start : start + source.shape[1]] == source).all()
+
+
+@pytest.mark.parametrize("threads", ["blas", "ours", "numpy"])
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c16"])
+def test_large_permutations_on_each_kind_of_thread(monkeypatch, threads, dtype):
+    if threads == "ours":
+        monkeypatch.setattr(permute, "run_on_blas_threads", lambda *_: False)
+    elif threads == "numpy":
+        monkeypatch.setattr(native, "loops", lambda: None)
+    a = np.random.default_rng(0).integers(0, 100, (131, 3, 67, 101)).astype(dtype)[::-1]
+    out = np.zeros((101, 3, 131, 67), dtype)
+    hs.contract("abcd->dbac", a, out=out, device="cpu")
+    np.testing.assert_array_equal(out, a.transpose(3, 1, 0, 2))
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")

@@ -67,3 +67,32 @@ tile_done:
 done:
   ret void
 }
+
+; Any number of threads may run this on one job; each takes `step` tiles at a time until none is left.
+; A job is permute's six arguments, then `step`, then the first tile that no thread has taken.
+define void @shareWIDTH(ptr %job) {
+start:
+  %fields = load {ptr, ptr, ptr, i64, ptr, i64, i64}, ptr %job
+  %to = extractvalue {ptr, ptr, ptr, i64, ptr, i64, i64} %fields, 0
+  %from = extractvalue {ptr, ptr, ptr, i64, ptr, i64, i64} %fields, 1
+  %origins = extractvalue {ptr, ptr, ptr, i64, ptr, i64, i64} %fields, 2
+  %tiles = extractvalue {ptr, ptr, ptr, i64, ptr, i64, i64} %fields, 3
+  %elements = extractvalue {ptr, ptr, ptr, i64, ptr, i64, i64} %fields, 4
+  %size = extractvalue {ptr, ptr, ptr, i64, ptr, i64, i64} %fields, 5
+  %step = extractvalue {ptr, ptr, ptr, i64, ptr, i64, i64} %fields, 6
+  %next = getelementptr i64, ptr %job, i64 7
+  br label %take
+take:
+  %first = atomicrmw add ptr %next, i64 %step monotonic
+  %any = icmp ult i64 %first, %tiles
+  br i1 %any, label %work, label %done
+work:
+  %left = sub i64 %tiles, %first
+  %last = icmp ult i64 %left, %step
+  %count = select i1 %last, i64 %left, i64 %step
+  %mine = getelementptr {i64, i64}, ptr %origins, i64 %first
+  call void @permuteWIDTH(ptr %to, ptr %from, ptr %mine, i64 %count, ptr %elements, i64 %size)
+  br label %take
+done:
+  ret void
+}

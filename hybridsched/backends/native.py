@@ -19,8 +19,8 @@ _lock = threading.Lock()
 @dataclass(frozen=True)
 class Loops:
     stream: Callable[[int, int, int], None]
-    permute: Mapping[int, Callable[[int, int, int, int, int, int], None]]
-    """By element size."""
+    permute: Mapping[int, Callable[[int], None]]
+    """By element size. Each takes the address of a job, which threads may share."""
     engine: object
     """Owns the machine code."""
 
@@ -56,4 +56,4 @@ def _compile() -> Loops | None:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * arguments)
         return signature(engine.get_function_address(name))
 
-    return Loops(function("stream", 3), {n: function(f"permute{n}", 6) for n in _WORDS}, engine)
+    return Loops(function("stream", 3), {n: function(f"share{n}", 1) for n in _WORDS}, engine)

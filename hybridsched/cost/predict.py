@@ -17,7 +17,7 @@ _PER_MATRIX_S = {"cpu": 6e-8, "gpu": 2e-9}
 _CPU_BATCH_LOSS = 2
 # What each run of an innermost loop costs NumPy's iterator, in multiply-adds.
 _CPU_INNER_LOOP_COST = 16
-# NumPy's sums keep fewer loads in flight than BLAS does, and stream at about half its rate.
+# NumPy's loops, on our threads, stream at about half the rate of BLAS on its own.
 _EINSUM_TRAFFIC = 2
 
 DTYPE_NAMES = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}
@@ -103,7 +103,7 @@ def _direct_s(direct: Direct, dtype: DType, profile: Profile) -> float:
         work *= 1 if direct.kept else profile.threads  # threads share out kept loops only
     elements = _span(loops, 1) + _span(loops, 2) + outputs
     memory_s = elements * dtype.itemsize / profile.memory_bytes_per_s
-    if profile.kind == "cpu" and direct.summed:
+    if profile.kind == "cpu":
         memory_s *= _EINSUM_TRAFFIC
     return max(profile.direct(work), profile.direct.latency_s + memory_s)
 

@@ -1,6 +1,7 @@
 """The threads of NumPy's BLAS."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Iterator
@@ -13,9 +14,11 @@ _original: list[int] = []
 
 @functools.cache
 def _libraries() -> list[Any]:
+    """NumPy's first: SciPy's wheels bring a second copy."""
     from threadpoolctl import ThreadpoolController
 
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    return sorted(found, key=lambda library: "numpy" not in library.filepath)
 
 
 def blas_threads() -> int | None:
@@ -39,6 +42,22 @@ def limited_blas(threads: int) -> Iterator[None]:
         with _lock:
             _requests.remove(threads)
             _apply()
+
+
+def run_on_blas_threads(function: Any, argument: int, threads: int) -> bool:
+    """Call a compiled function at once on several of OpenBLAS's threads; False if it has none.
+
+    They spin for a while after every product, so that other threads wait for a core while these
+    start at once. The function must not need the GIL, which a caller of BLAS may be holding.
+    """
+    for library in _libraries():
+        if getattr(library, "threading_layer", None) != "pthreads":
+            continue
+        spawn = getattr(library.dynlib, "gotoblas_pthread", None)
+        if spawn is not None and (count := min(threads, library.num_threads)) > 1:
+            spawn(count, function, ctypes.c_void_p(argument), 0)
+            return True
+    return False
 
 
 def _apply() -> None:

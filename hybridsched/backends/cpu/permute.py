@@ -5,16 +5,18 @@ import functools
 import numpy as np
 
 from hybridsched.backends import host_memory, native
+from hybridsched.backends.cpu.blas import run_on_blas_threads
 from hybridsched.backends.host_memory import Array
 from hybridsched.backends.threads import LEAST_SHARED_BYTES, Team
 from hybridsched.backends.tiles import tile
 from hybridsched.model.program import Loop
-from hybridsched.model.units import KIB, MIB
+from hybridsched.model.units import KIB
 
 _LONG_RUN_BYTES = 512
 _TILE_ELEMENTS = 1024  # source, destination and offsets stay in the first-level cache
 _LEAST_TILED_BYTES = 128 * KIB
-_BYTES_PER_THREAD = 2 * MIB
+_BYTES_PER_THREAD = 512 * KIB
+_STEP_TILES = 32
 
 
 def permute(loops: tuple[Loop, ...], source: Array, destination: Array, team: Team) -> None:
@@ -26,15 +28,12 @@ def permute(loops: tuple[Loop, ...], source: Array, destination: Array, team: Te
         host_memory.copy(destination, source, team)
         return
     loop, (origins, elements) = compiled.permute[itemsize], _tables(loops)
-    arrays, tiles = (destination.ctypes.data, source.ctypes.data), len(origins)
-    first, each = origins.ctypes.data, (elements.ctypes.data, len(elements))
-    parts = min(source.nbytes // _BYTES_PER_THREAD, 2 * team.threads)
-    step = -(-tiles // parts) if source.nbytes >= LEAST_SHARED_BYTES else tiles
-
-    def part(at: int) -> None:
-        loop(*arrays, first + at * origins.strides[0], min(step, tiles - at), *each)
-
-    team.run(part, range(0, tiles, step))
+    threads = min(source.nbytes // _BYTES_PER_THREAD, team.threads)
+    lists = (origins.ctypes.data, len(origins), elements.ctypes.data, len(elements))
+    job = np.array([destination.ctypes.data, source.ctypes.data, *lists, _STEP_TILES, 0], np.uint64)
+    if threads < 2 or not run_on_blas_threads(loop, job.ctypes.data, threads):
+        helpers = threads if source.nbytes >= LEAST_SHARED_BYTES else 1
+        team.run(loop, [job.ctypes.data] * helpers)
 
 
 @functools.lru_cache(maxsize=128)
