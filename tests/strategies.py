@@ -31,7 +31,10 @@ class Case:
         optimize = len(wide) > 2 and "greedy"
         bound = np.einsum(self.equation, *map(np.abs, wide), optimize=optimize)
         value = np.einsum(self.equation, *wide, optimize=optimize)
-        return value, 20 * np.finfo(dtype).eps * bound + np.finfo(dtype).tiny
+        # Rounding errors cancel in a sum of random terms, but add up where a broadcast repeats one.
+        repeats = max(x.size // max(np.unique(x).size, 1) for x in self.operands)
+        summing = min(repeats, 2000) * np.finfo(np.result_type(dtype, "float32")).eps
+        return value, (20 * np.finfo(dtype).eps + summing) * bound + np.finfo(dtype).tiny
 
     def check(self, result):
         value, tolerance = self.expected()

@@ -178,12 +178,12 @@ def lattice(side, bond):
 
 
 def test_a_tight_budget_reshapes_the_path():
-    options = {"device": "cpu", "memory_limit": "256KiB"}
-    fitted = hs.plan(*lattice(8, 4), **options)
+    options = {"device": "cpu", "memory_limit": "1MiB"}
+    fitted = hs.plan(*lattice(10, 4), **options)
     unfitted = hs.plan(
-        *lattice(8, 4), optimize=hs.plan(*lattice(8, 4), device="cpu").path, **options
+        *lattice(10, 4), optimize=hs.plan(*lattice(10, 4), device="cpu").path, **options
     )
-    assert fitted.peak_bytes <= 2**18 and fitted.predicted_s < unfitted.predicted_s
+    assert fitted.peak_bytes <= 2**20 and 10 * fitted.predicted_s < unfitted.predicted_s
 
 
 def test_many_prime_extents_under_a_budget():
