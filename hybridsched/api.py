@@ -113,7 +113,7 @@ class Plan:
     """
 
     def __init__(self, call: Call, operands: Sequence[Any]) -> None:
-        self._call, self._expression, self._options = call, call.expression, call.options
+        self._call = call
         self._calls = _Calls({tuple(map(signature, operands)): call})
 
     def __call__(self, *operands: Any, out: Any = None, progress: Progress = None) -> Any:
@@ -122,7 +122,8 @@ class Plan:
         call = self._calls.get(layout)
         if call is None:
             self._check_shapes([each.shape for each in arrays])
-            call = Call(self._expression, arrays, out, self._options, self._call.tree, exact=True)
+            last = self._call
+            call = Call(last.expression, arrays, out, last.options, last.tree, exact=True)
             self._calls.remember(layout, call, 16)
         self._call = call
         return call(arrays, out, progress)
@@ -135,8 +136,7 @@ class Plan:
     @property
     def multiply_adds(self) -> int:
         """With the work that slices and tiles repeat."""
-        schedule = self._call.schedule
-        return sum(route.demand.multiply_adds for route in schedule.routes) if schedule else 0
+        return self._call.schedule.multiply_adds if self._call.schedule else 0
 
     @property
     def peak_bytes(self) -> int:
@@ -155,10 +155,11 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The path travels; the routes are made again for the machine that loads it."""
-        return _load_plan, (self._expression, self._options, self._call.tree, self._call.dtype)
+        call = self._call
+        return _load_plan, (call.expression, call.options, call.tree, call.dtype)
 
     def _check_shapes(self, shapes: Sequence[Shape]) -> None:
-        planned = self._expression.shapes
+        planned = self._call.expression.shapes
         if len(shapes) != len(planned):
             raise InputError(f"the plan takes {len(planned)} operands, not {len(shapes)}")
         for i, (shape, expected) in enumerate(zip(shapes, planned)):

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from hybridsched.errors import InputError
-
-MAX_AXES = 64  # NumPy's limit
+from hybridsched.model.network import MAX_AXES
 
 _WORDS = {"true": True, "false": False, ".nan": np.nan}
 _WORDS |= {".inf": np.inf, "+.inf": np.inf, "-.inf": -np.inf}

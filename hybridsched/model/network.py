@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 BROADCAST = -1
 """In place of a label: an axis of extent 1 whose label is longer in another operand."""
 
-_MAX_AXES = 64  # NumPy's limit
+MAX_AXES = 64  # NumPy's limit
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def build_expression(subscripts: str | Subscripts, shapes: Sequence[Shape]) -> E
     )
     inputs = tuple(tuple(x for x in dict.fromkeys(term) if x != BROADCAST) for term in axes)
     output = tuple(number[name] for name in _output(subscripts.output, terms))
-    if len(output) > _MAX_AXES:
-        raise InputError(f"the result would have {len(output)} axes; NumPy allows {_MAX_AXES}")
+    if len(output) > MAX_AXES:
+        raise InputError(f"the result would have {len(output)} axes; NumPy allows {MAX_AXES}")
     network = Network(inputs, output, tuple(sizes.values()))
     return Expression(network, tuple(sizes), tuple(shapes), axes)
 

@@ -76,9 +76,6 @@ class Routine:
         """The program of a piece of full size."""
         return self.programs[tuple(cut.chunk for cut in self.cuts)]
 
-    def program_for(self, piece: Piece) -> Program:
-        return self.programs[lengths(piece)]
-
     @cached_property
     def cut_arrays(self) -> tuple[int, ...]:
         """The arrays of which a piece sees only a part."""

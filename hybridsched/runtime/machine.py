@@ -16,7 +16,7 @@ from hybridsched.backends.host_memory import HostPool
 from hybridsched.cost.profile import Profile
 from hybridsched.cost.records import profile_from_record, profile_to_record
 from hybridsched.errors import DeviceError
-from hybridsched.runtime import store
+from hybridsched.runtime import hardware, store
 
 if TYPE_CHECKING:
     from hybridsched.backends.gpu.engine import GpuEngine
@@ -27,9 +27,6 @@ _STAGING_THREADS = 8  # for each direction; more only contend for the GIL
 
 class Machine:
     def __init__(self) -> None:
-        from hybridsched.runtime import hardware
-
-        self._hardware = hardware
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self.cores = hardware.usable_cores()
@@ -70,13 +67,13 @@ class Machine:
 
     def free_bytes(self, name: str) -> int:
         if name == CPU:
-            return self._hardware.host_memory()[1] + self.pool.idle_bytes
+            return hardware.host_memory()[1] + self.pool.idle_bytes
         return self.gpu(name).card.free_bytes()
 
     def describe(self, name: str) -> tuple[str, int]:
         """A device's model and total memory."""
         if name == CPU:
-            return self._hardware.cpu_model(), self.total_bytes
+            return hardware.cpu_model(), self.total_bytes
         return self.gpu(name).card.describe()
 
     def profile(self, name: str) -> Profile:
@@ -97,7 +94,7 @@ class Machine:
 
     def calibration_path(self, name: str) -> Path:
         """By hardware rather than by host, so that like nodes with one home folder share it."""
-        host = (self._hardware.cpu_model(), platform.machine(), self.cores)
+        host = (hardware.cpu_model(), platform.machine(), self.cores)
         if name == CPU:
             return store.location("calibration", (host, self.cpu.team.threads, np.__version__))
         return store.location("calibration", (host, self.staging_threads, self.describe(name)))
@@ -114,7 +111,7 @@ class Machine:
         return profile
 
     def _find_gpus(self) -> tuple[tuple[str, ...], str | None]:
-        found = self._hardware.find_gpus()
+        found = hardware.find_gpus()
         if not found.ids:
             return (), found.problem
         names, problem = [], None

@@ -136,7 +136,7 @@ def make_report(
         operands=len(expression.shapes),
         shape=expression.network.shape,
         dtype=str(dtype),
-        multiply_adds=sum(route.demand.multiply_adds for route in routes),
+        multiply_adds=schedule.multiply_adds if schedule else 0,
         peak_bytes=schedule.peak_bytes if schedule else 0,
         predicted_s=schedule.predicted_s if schedule else 0.0,
         actual_s=actual_s,

@@ -44,6 +44,10 @@ class Schedule:
     peak_bytes: int
 
     @property
+    def multiply_adds(self) -> int:
+        return sum(route.demand.multiply_adds for route in self.routes)
+
+    @property
     def devices(self) -> frozenset[str]:
         return frozenset(route.device.name for route in self.routes)
 
