@@ -1,0 +1,1 @@
+"""Matrix product states: TEBD and DMRG on whichever device is faster."""
