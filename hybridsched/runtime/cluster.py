@@ -9,8 +9,9 @@ import os
 import socket
 import threading
 import time
+import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,26 +20,27 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 from hybridsched.backends import host_memory
-from hybridsched.backends.host_memory import HostPool
+from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.cost.operation import ON_HOST, Operand
 from hybridsched.cost.profile import Device
 from hybridsched.errors import ClusterError, DeviceError, InputError
 from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Expression
 from hybridsched.model.subscripts import split_arguments
-from hybridsched.runtime import placement, roster
+from hybridsched.runtime import functions, placement, roster
 from hybridsched.runtime.arrays import Blocked, as_operand, as_operands, on_host
 from hybridsched.runtime.dispatch import ClusterResident, Dispatcher, forbid_stealing, lease_shared
 from hybridsched.runtime.job import Job
 from hybridsched.runtime.launcher import Workers
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.orders import prepare
-from hybridsched.runtime.request import check_will_end, parse_options
+from hybridsched.runtime.report import function_report
+from hybridsched.runtime.request import check_will_end, parse_device, parse_options
 from hybridsched.runtime.schedules import choose_for_workers
 from hybridsched.runtime.shared import SharedBlock
 from hybridsched.runtime.worker_profiles import count
 from hybridsched.scheduling.feedback import Ledger
-from hybridsched.scheduling.router import Snapshot
+from hybridsched.scheduling.router import Snapshot, route
 
 _DASHBOARD_PORT = 8787
 _SCHEDULER_CONFIG = {
@@ -48,7 +50,7 @@ _SCHEDULER_CONFIG = {
 
 
 class Connection:
-    """Submits contractions to a Dask scheduler that has hybridsched workers. Made by `connect`."""
+    """Submits jobs to a Dask scheduler that has hybridsched workers. Made by `connect`."""
 
     def __init__(self, address: str, timeout: float = 10.0) -> None:
         try:
@@ -60,6 +62,9 @@ class Connection:
         self._ledger = Ledger()
         self._routing = threading.Lock()
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+        self._calls: weakref.WeakValueDictionary[object, Job] = weakref.WeakValueDictionary()
+        self._unstolen: set[str] = set()
+        self._topic = f"hybridsched-{uuid.uuid4().hex}"
         self._gpu_problem: str | None = None
         self._closed = False
         self.address: str = self.client.scheduler_info(n_workers=0)["address"]
@@ -93,8 +98,15 @@ class Connection:
         )
         expression, work, operands = order.expression, order.work, order.arrays
         members, absent, devices = team()
+
+        def deliver(array: Array) -> Any:
+            return finish(np.require(array, result_dtype, "W"))
+
+        finish, result_dtype = order.deliver, order.dtype  # a job must not hold the operands
         if expression.network.is_empty:
-            return Job(order, None, started)
+            job = Job(None, started, deliver, order.report)
+            job._end("finished", deliver(np.zeros(work.shape, result_dtype)))
+            return job
         arrays = self._describe(expression, operands, work.dtype, members)
         with self._routing:
             snapshot = Snapshot(devices, self._ledger.backlog_s(), self._ledger.slowdown(), absent)
@@ -102,8 +114,47 @@ class Connection:
             schedule = choose_for_workers(work, arrays, snapshot, host_bytes)
             check_will_end(schedule.predicted_s)
             dispatcher = Dispatcher(self.client, self._pool, members, schedule)
-            job = Job(order, schedule, started)
+            job = Job(schedule, started, deliver, order.report)
             job._follow(self.client, self._ledger, dispatcher.run(expression, operands))
+            self._jobs.add(job)
+        return job
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        /,
+        *arguments: Any,
+        device: str = "auto",
+        name: str | None = None,
+        multiply_adds: float = 0,
+        serial_s: float = 0.0,
+        monitored: bool = False,
+        **keywords: Any,
+    ) -> Job:
+        """Start `function(*arguments, **keywords)` on the worker where it will finish first.
+
+        It is predicted to take `serial_s`, and `multiply_adds` at the worker's rate. If
+        `monitored`, it gets the keyword `monitor`: `monitor(share=None)` sets the job's progress,
+        and raises once the job is cancelled. The function runs again if its worker is lost.
+        """
+        started = time.perf_counter()
+        members, absent = self._members(parse_device(device))
+        parcel = functions.pack(
+            function, arguments, keywords, name, multiply_adds, serial_s, monitored
+        )
+        devices, all_local = tuple(x.device for x in members), all(x.is_local for x in members)
+        with self._routing:
+            schedule = route(parcel.graph, Snapshot(devices, self._ledger.backlog_s(), {}, absent))
+            member = next(each for each in members if each.device.name in schedule.devices)
+            if not self._unstolen:
+                self.client.subscribe_topic(self._topic, self._hear)
+            if (prefix := parcel.prefix(member.device)) not in self._unstolen:
+                self.client.run_on_scheduler(forbid_stealing, prefix)
+                self._unstolen.add(prefix)
+            job = Job(schedule, started, functions.unpickled, function_report, is_function=True)
+            self._calls[parcel.key(member.device)] = job
+            sent = functions.send(parcel, self.client, self._pool, member, all_local, self._topic)
+            job._follow(self.client, self._ledger, sent)
             self._jobs.add(job)
         return job
 
@@ -146,6 +197,11 @@ class Connection:
 
     def _stop(self) -> None:
         """Stop what this object started."""
+
+    def _hear(self, event: tuple[float, tuple[str, float]]) -> None:
+        key, share = event[1]
+        if (job := self._calls.get(key)) is not None:
+            job._hear(share)
 
     def _check_open(self) -> None:
         if self._closed or self.client.status != "running":

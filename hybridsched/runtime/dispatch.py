@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from dask.utils import key_split
 from distributed import Client, Future, stealing
 
 from hybridsched.backends import host_memory
@@ -51,12 +52,17 @@ class Dispatched:
     result: Lease | None = None
 
 
-def forbid_stealing() -> None:
+def forbid_stealing(*keys: str) -> None:
     """Runs on the scheduler. Idle workers would take our tasks, and so undo their routes."""
     stealing.fast_tasks.update(
         f"contract-{name}-{kind}" for name in TASK_NAMES for kind in ("cpu", "gpu")
     )
-    stealing.fast_tasks.update(("sum-slices", "join-tiles", "hold-operand"))
+    stealing.fast_tasks.update(("sum-slices", "join-tiles", "hold-operand", *map(key_split, keys)))
+
+
+def submit_to(client: Client, member: Member, key: Any, *call: Any) -> "Future[Any]":
+    """The restriction is loose, or the tasks of a dead worker would wait for ever."""
+    return client.submit(*call, key=key, workers=[member.address], allow_other_workers=True)
 
 
 def lease_shared(pool: HostPool, shape: Shape, dtype: DType) -> Lease:
@@ -215,8 +221,4 @@ class Dispatcher:
         return self._client.scatter([dense], workers=[member.address], hash=False, direct=False)[0]
 
     def _submit(self, name: str, index: object, member: Member, *call: Any) -> "Future[Any]":
-        """The restriction is loose, or the tasks of a dead worker would wait for ever."""
-        key = (f"{name}-{self._token}", index)
-        return self._client.submit(
-            *call, key=key, workers=[member.address], allow_other_workers=True
-        )
+        return submit_to(self._client, member, (f"{name}-{self._token}", index), *call)

@@ -1,18 +1,19 @@
-"""A submitted contraction."""
+"""A submitted contraction or function."""
 
 import threading
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from distributed import Client, Future
 
+from hybridsched.backends.host_memory import Array
 from hybridsched.errors import ClusterError, HybridschedError, JobCancelledError
 from hybridsched.model.units import MIB
 from hybridsched.runtime.arrays import host_copy
 from hybridsched.runtime.dispatch import Dispatched
-from hybridsched.runtime.orders import Order
 from hybridsched.runtime.report import Report
 from hybridsched.runtime.tasks import Outcome, Timing, host_value
 from hybridsched.scheduling.feedback import Ledger
@@ -35,11 +36,19 @@ def _has_started(client: Client, futures: "list[Future[Any]]") -> bool:
 
 
 class Job:
-    """Made by `submit`."""
+    """Made by `submit` or `call`."""
 
-    def __init__(self, order: Order, schedule: Schedule | None, started: float) -> None:
-        self._dtype, self._deliver, self._reporter = order.dtype, order.deliver, order.report
+    def __init__(
+        self,
+        schedule: Schedule | None,
+        started: float,
+        deliver: Callable[[Array], Any],
+        reporter: Callable[[Schedule | None, Mapping[int, float], float | None], Report],
+        is_function: bool = False,
+    ) -> None:
         self._schedule, self._started = schedule, started
+        self._deliver, self._reporter, self._is_function = deliver, reporter, is_function
+        self._share = 0.0
         self._lock = threading.Lock()
         self._ended = threading.Event()
         self._status: Status = "queued"
@@ -48,13 +57,11 @@ class Job:
         self._actual_s: float | None = None
         self._timings: dict[int, Timing] = {}
         self._live: tuple[Client, Ledger, Dispatched] | None = None
-        if schedule is None:
-            self._end("finished", order.deliver(np.zeros(order.work.shape, order.dtype)))
 
     @property
     def status(self) -> Status:
         """'queued', 'running', 'finished', 'failed' or 'cancelled'."""
-        if self._status == "queued" and (live := self._live):
+        if self._status == "queued" and not self._is_function and (live := self._live):
             started = _has_started(live[0], live[2].task_futures)
             with self._lock:
                 if started and self._status == "queued":
@@ -63,9 +70,11 @@ class Job:
 
     @property
     def progress(self) -> float:
-        """The share of the predicted work that is done, counting whole tasks."""
+        """The share of the predicted work that is done: in whole tasks, or as a function says."""
         if not (self._schedule and (live := self._live)):
             return float(self._status == "finished")
+        if self._is_function:
+            return self._share
         seconds = [route.predicted_s for route in self._schedule.routes]
         finished = (each.status == "finished" for each in live[2].task_futures)
         return sum(s for s, done in zip(seconds, finished) if done) / sum(seconds)
@@ -83,7 +92,7 @@ class Job:
         return self._value
 
     def cancel(self) -> None:
-        """Drop the tasks that wait; a running one stops after its current piece."""
+        """Drop the tasks that wait; a running one stops after its piece, or at its next check."""
         self._end("cancelled", error=JobCancelledError("the job was cancelled"))
 
     def report(self) -> Report:
@@ -102,7 +111,16 @@ class Job:
         return replace(report, tasks=tuple(records))
 
     def __repr__(self) -> str:
-        return f"<Job {self._status}: {self._dtype}{list(self.report().shape)}>"
+        report = self.report()
+        what = report.tasks[0].name if self._is_function else f"{report.dtype}{list(report.shape)}"
+        return f"<Job {self._status}: {what}>"
+
+    def _hear(self, share: float) -> None:
+        """A function has started, or come further."""
+        with self._lock:
+            self._share = share
+            if self._status == "queued":
+                self._status = "running"
 
     def _follow(self, client: Client, ledger: Ledger, dispatched: Dispatched) -> None:
         assert self._schedule is not None and dispatched.last is not None
@@ -121,7 +139,7 @@ class Job:
             if lease is not None and array.nbytes < _UNCOPIED_BYTES:
                 array = host_copy(array)
             self._timings = dict(outcome.timings)
-            self._end("finished", self._deliver(np.require(array, self._dtype, "W")))
+            self._end("finished", self._deliver(array))
         except HybridschedError as error:
             self._end("failed", error=error)
         except BaseException as error:  # Dask's cancellation is no Exception in every release
@@ -146,7 +164,8 @@ class Job:
         assert self._schedule is not None
         for number, timing in self._timings.items():
             route = self._schedule.routes[number]
-            if route.device.name == timing.worker:
+            # A function's prediction is its caller's, and says nothing about the worker.
+            if route.device.name == timing.worker and not self._is_function:
                 ledger.observe(timing.worker, route.demand.total_s, timing.seconds)
         futures = [*dispatched.task_futures, *dispatched.other_futures]
         for future in futures:

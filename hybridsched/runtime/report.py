@@ -61,6 +61,11 @@ class Report:
         return dataclasses.asdict(self)
 
     def __repr__(self) -> str:
+        if not self.operands:
+            times = (
+                f"predicted {format_seconds(self.predicted_s)}, actual {_seconds(self.actual_s)}"
+            )
+            return f"a function: {times}\n\n{self._task_table()}"
         head = (
             f"{self.operands} tensors -> {self.dtype}{list(self.shape)}: "
             f"{_count(self.multiply_adds)} multiply-adds, peak {format_bytes(self.peak_bytes)}, "
@@ -117,21 +122,7 @@ def make_report(
         if task.target not in targets and isinstance(task.operation, Contraction):
             targets.add(task.target)
             steps += _steps(number, task.operation, route, expression.names)
-        demand = route.demand
-        tasks.append(
-            TaskRecord(
-                name=task.name,
-                device=route.device.name,
-                pieces=demand.pieces,
-                predicted_s=route.predicted_s,
-                actual_s=task_s.get(number),
-                compute_s=demand.compute_s,
-                transfer_s=demand.transfer_s,
-                bytes_in=demand.bytes_in,
-                bytes_out=demand.bytes_out,
-                rejected=dict(route.rejected),
-            )
-        )
+        tasks.append(_task_record(task.name, route, task_s.get(number)))
     return Report(
         operands=len(expression.shapes),
         shape=expression.network.shape,
@@ -145,6 +136,24 @@ def make_report(
     )
 
 
+def function_report(
+    schedule: Schedule | None, task_s: Mapping[int, float], actual_s: float | None
+) -> Report:
+    """It has no operands or steps that we know of."""
+    assert schedule is not None
+    return Report(
+        operands=0,
+        shape=(),
+        dtype="object",
+        multiply_adds=schedule.multiply_adds,
+        peak_bytes=0,
+        predicted_s=schedule.predicted_s,
+        actual_s=actual_s,
+        steps=(),
+        tasks=(_task_record(schedule.graph.tasks[0].name, schedule.routes[0], task_s.get(0)),),
+    )
+
+
 def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Plain text, with control characters in the cells written out."""
     cells = [[printable(str(cell)) for cell in row] for row in (head, *rows)]
@@ -154,6 +163,22 @@ def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _task_record(name: str, route: Route, actual_s: float | None) -> TaskRecord:
+    demand = route.demand
+    return TaskRecord(
+        name=name,
+        device=route.device.name,
+        pieces=demand.pieces,
+        predicted_s=route.predicted_s,
+        actual_s=actual_s,
+        compute_s=demand.compute_s,
+        transfer_s=demand.transfer_s,
+        bytes_in=demand.bytes_in,
+        bytes_out=demand.bytes_out,
+        rejected=dict(route.rejected),
+    )
 
 
 def _steps(

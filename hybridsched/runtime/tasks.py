@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from distributed import get_worker
+from distributed import Worker, get_worker
 
 from hybridsched.backends.host_memory import Array
 from hybridsched.cost.operation import HOST, Operation
@@ -74,11 +74,6 @@ class Outcome:
 def compute(assignment: Assignment, *dependencies: Any) -> Outcome:
     start, worker = time.perf_counter(), get_worker()
     device, key = _own_device(assignment.memory_bytes), worker.get_current_task()
-
-    def stop_if_cancelled() -> None:
-        if (task := worker.state.tasks.get(key)) is None or task.state == "cancelled":
-            raise JobCancelledError("the job was cancelled")
-
     operation = first_equal(assignment.operation)
     arrays = [_open(source, dependencies, device) for source in assignment.sources]
     value: Any
@@ -87,7 +82,7 @@ def compute(assignment: Assignment, *dependencies: Any) -> Outcome:
         value = out if isinstance(out, np.ndarray) else Resident(homes(out)[0], out)
     else:
         out, value = _open(assignment.destination, (), device), assignment.destination.value
-    execution.run_task(operation, device, [*arrays, out], stop_if_cancelled)
+    execution.run_task(operation, device, [*arrays, out], lambda: stop_if_cancelled(worker, key))
     timing = Timing(str(worker.name), time.perf_counter() - start)
     return Outcome(value, {**_timings(dependencies), assignment.number: timing})
 
@@ -103,6 +98,11 @@ def join(joining: Joining, *parts: Outcome) -> Outcome:
 def hold(value: Array | SharedArray) -> Resident:
     """Keep an operand on this worker, and on its GPU once that has used it."""
     return Resident(HOST, host_value(value))
+
+
+def stop_if_cancelled(worker: Worker, key: Any) -> None:
+    if (task := worker.state.tasks.get(key)) is None or task.state == "cancelled":
+        raise JobCancelledError("the job was cancelled")
 
 
 def host_value(value: Array | SharedArray | Resident) -> Array:

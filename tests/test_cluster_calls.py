@@ -1,0 +1,145 @@
+"""Functions, and scans of MPS runs, as jobs on real clusters."""
+
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import hybridsched as hs
+from hybridsched.cost.profile import NOMINAL_CPU, Device, linear_curve
+from hybridsched.runtime import functions
+from hybridsched.scheduling.router import Snapshot, route
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The last test takes one of its workers."""
+    with hs.Cluster(cpu_workers=2, gpus=0) as cluster:
+        yield cluster
+
+
+def worker_of(job):
+    return job.report().tasks[0].device
+
+
+def test_a_function_gets_copies_of_its_arguments(cluster):
+    for n in (3, 300):  # in the graph, and in shared memory
+        a = np.arange(n * n, dtype=float).reshape(n, n)
+        expected = 2 * a @ a
+        job = cluster.call(lambda x, by: by * hs.contract("ab,bc->ac", x, x), a, by=2, name="χ² x2")
+        a[...] = 0
+        np.testing.assert_allclose(job.result(60), expected)
+        assert job.result().flags.writeable
+    assert (job.status, job.progress, repr(job)) == ("finished", 1, "<Job finished: χ² x2>")
+    assert job.report().tasks[0].actual_s > 0 and "would finish" in str(job.report())
+    assert cluster.call(functools.partial(dict, device=1, name=2)).result(30) == {
+        "device": 1,
+        "name": 2,
+    }
+    prefixes = cluster.client.run_on_scheduler(
+        lambda dask_scheduler: [*dask_scheduler.task_prefixes]
+    )
+    assert "call-dict-cpu" in prefixes
+
+
+def test_short_jobs_avoid_the_worker_of_a_long_one(cluster, tmp_path):
+    gate = tmp_path / "open"
+    long = cluster.call(until, gate.exists, serial_s=100)
+    short = [cluster.call(time.sleep, 0.03) for _ in range(4)]
+    assert all(job.wait(30) for job in short)
+    assert worker_of(long) not in map(worker_of, short)
+    gate.touch()
+    long.result(30)
+    gate.unlink()
+    jobs = [cluster.call(until, gate.exists) for _ in range(6)]
+    gate.touch()
+    assert all(job.wait(30) for job in jobs)
+    assert sorted(map(worker_of, jobs)) == ["cpu0"] * 3 + ["cpu1"] * 3
+
+
+def test_heavy_jobs_queue_for_a_gpu_and_light_ones_do_not():
+    card = replace(NOMINAL_CPU, kind="gpu", gemm={"float64": linear_curve(1e-5, 2e13)})
+    devices = (Device("cpu0", NOMINAL_CPU, 2**30), Device("gpu0", card, 2**30))
+    for multiply_adds, expected in ((1e9, "cpu0"), (1e14, "gpu0")):
+        parcel = functions.pack(print, (), {}, None, multiply_adds, 1.0, False)
+        assert route(parcel.graph, Snapshot(devices, {"gpu0": 60.0})).devices == {expected}
+
+
+def test_errors(cluster):
+    with pytest.raises(hs.InputError, match="size 2 in operand 0"):
+        cluster.call(hs.contract, "a,a", np.ones(2), np.ones(3)).result(30)
+    with pytest.raises(hs.ClusterError, match="ZeroDivisionError") as caught:
+        cluster.call(divmod, 1, 0).result(30)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    with pytest.raises(hs.ClusterError, match="SystemExit"):
+        cluster.call(sys.exit, 3).result(30)
+    with pytest.raises(hs.ClusterError, match="result cannot be sent back"):
+        cluster.call(lambda: threading.Lock()).result(30)
+    with pytest.raises(hs.DeviceError, match="hides every GPU"):
+        cluster.call(lambda: hs.put(0.0, device="gpu")).result(30)
+    for arguments, keywords, message in (
+        ([3], {}, "must be callable"),
+        ([print, threading.Lock()], {}, "cannot be sent to a worker"),
+        ([print], {"serial_s": float("nan")}, "serial_s must be"),
+        ([print], {"multiply_adds": -1}, "multiply_adds must be"),
+        ([print], {"device": "gpu"}, "no GPU worker"),
+    ):
+        with pytest.raises(hs.InputError, match=message):
+            cluster.call(*arguments, **keywords)
+
+
+def test_a_monitored_function_shows_progress_and_stops(cluster, tmp_path):
+    def endless(monitor):
+        try:
+            until(lambda: monitor(0.25))
+        except hs.JobCancelledError:
+            (tmp_path / "stopped").touch()
+
+    job = cluster.call(endless, monitored=True)
+    until(lambda: job.progress == 0.25)
+    assert job.status == "running"
+    job.cancel()
+    until((tmp_path / "stopped").exists)
+    with pytest.raises(hs.JobCancelledError):
+        job.result()
+
+
+@pytest.mark.gpu
+def test_each_worker_sees_only_its_own_device():
+    def gpus():
+        from hybridsched.runtime.machine import this_machine
+
+        return this_machine().gpus()[0]
+
+    with hs.Cluster(cpu_workers=1, gpus=1) as both:
+        assert both.call(gpus, device="cpu").result(60) == ()
+        heavy = [both.call(gpus, multiply_adds=1e15) for _ in range(3)]
+        assert [job.result(60) for job in heavy] == [("gpu0",)] * 3
+
+
+def test_the_job_of_a_lost_worker_moves(cluster, tmp_path):
+    def first_waits(ballast):
+        if not any(tmp_path.iterdir()):
+            (tmp_path / str(os.getpid())).touch()
+            time.sleep(60)
+        return ballast.sum()
+
+    job = cluster.call(first_waits, np.ones(10**5))
+    first = worker_of(job)
+    until(lambda: any(tmp_path.iterdir()))
+    os.kill(int(next(tmp_path.iterdir()).name), signal.SIGKILL)
+    assert job.result(60) == 10**5
+    assert worker_of(job) != first and "left the cluster" in str(job.report())
