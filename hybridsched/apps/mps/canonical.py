@@ -1,0 +1,62 @@
+"""The legs that a chain of tensors must have, and its canonical form."""
+
+import math
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import hybridsched as hs
+from hybridsched.apps.mps.sites import Array
+from hybridsched.errors import InputError
+
+_NEGLIGIBLE_WEIGHT = 1e-30
+
+
+def canonical_form(
+    tensors: Sequence[hs.BlockTensor], *, device: str = "auto"
+) -> tuple[list[hs.BlockTensor], list[Array]]:
+    """Right-canonical tensors and Schmidt values of the same state, normalised, with its phase."""
+    chain = check_chain(tensors)
+    isometries, centre = [], _normalised(chain[0], 0)
+    for i, tensor in enumerate(chain[1:], 1):
+        q, r = hs.qr(centre, left_axes=2, device=device)
+        isometries.append(q)
+        joined = hs.contract("ab,bsc->asc", r, _normalised(tensor, i), device=device)
+        centre = _normalised(joined, i)
+    result, schmidt = [], [np.ones(1)]
+    while isometries:
+        u, s, vh, _ = hs.svd(centre, left_axes=1, cutoff=_NEGLIGIBLE_WEIGHT, device=device)
+        result.append(vh)
+        schmidt.append(s / np.linalg.norm(s))
+        weighted = u.scale_axis(schmidt[-1], 1)
+        centre = hs.contract("asb,bc->asc", isometries.pop(), weighted, device=device)
+    return [centre, *result[::-1]], [np.ones(1), *schmidt[::-1]]
+
+
+def check_chain(tensors: Any) -> tuple[hs.BlockTensor, ...]:
+    listed = isinstance(tensors, Sequence) and len(tensors) > 0
+    if not (listed and all(isinstance(x, hs.BlockTensor) and x.ndim == 3 for x in tensors)):
+        raise InputError(f"give a list of block tensors of three legs, not {reprlib.repr(tensors)}")
+    for i, tensor in enumerate(tensors):
+        if tensor.total and ([x.direction for x in tensor.legs] != [1, 1, -1] or any(tensor.total)):
+            raise InputError(f"tensor {i} needs the directions +1, +1, -1 and total charge 0")
+        if i and tensor.legs[0] != (before := tensors[i - 1].legs[2]).dual():
+            raise InputError(f"bond {i} is {before} on its left but {tensor.legs[0]} on its right")
+        if not tensor.shape[2]:
+            raise InputError(f"bond {i + 1} is empty")
+    first, last = tensors[0].legs[0], tensors[-1].legs[2]
+    if first.extent != 1 or last.extent != 1 or first.element_charges().any():
+        raise InputError(
+            f"the end bonds need extent 1, and the first charge 0, but they are {first} and {last}"
+        )
+    return tuple(tensors)
+
+
+def _normalised(tensor: hs.BlockTensor, i: int) -> hs.BlockTensor:
+    if not math.isfinite(norm := tensor.norm()):
+        raise InputError(f"tensor {i} holds NaN or infinity")
+    if not norm:
+        raise InputError(f"the state is zero: nothing is left of it at site {i}")
+    return tensor / norm
