@@ -21,9 +21,12 @@ if TYPE_CHECKING:
     from hybridsched.interop import from_symmray, from_tenpy, to_symmray, to_tenpy
     from hybridsched.model.blocks.legs import Leg
     from hybridsched.runtime.arrays import Resident
+    from hybridsched.runtime.blocks.compression import compress
     from hybridsched.runtime.blocks.factorisations import eigh, qr, svd
+    from hybridsched.runtime.blocks.lanczos import lanczos
     from hybridsched.runtime.blocks.tensor import BlockTensor
     from hybridsched.runtime.cluster import Cluster, connect
+    from hybridsched.runtime.loop import Loop
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,15 +38,18 @@ __all__ = [
     "InputError",
     "JobCancelledError",
     "Leg",
+    "Loop",
     "MemoryLimitError",
     "Plan",
     "Resident",
+    "compress",
     "connect",
     "contract",
     "contract_many",
     "eigh",
     "from_symmray",
     "from_tenpy",
+    "lanczos",
     "load",
     "load_network",
     "plan",
@@ -65,7 +71,10 @@ _MODULES = {
     **dict.fromkeys(("Cluster", "connect"), "runtime.cluster"),
     "BlockTensor": "runtime.blocks.tensor",
     "Leg": "model.blocks.legs",
+    "Loop": "runtime.loop",
     "Resident": "runtime.arrays",
+    "compress": "runtime.blocks.compression",
+    "lanczos": "runtime.blocks.lanczos",
 }
 
 

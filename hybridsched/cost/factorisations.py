@@ -13,6 +13,7 @@ import numpy as np
 
 from hybridsched.cost.profile import Curve, Profile
 from hybridsched.model.blocks.charges import Ints
+from hybridsched.model.blocks.rows import gpu_lanes
 from hybridsched.model.blocks.stacks import Factorisation, Floats, Method
 from hybridsched.model.dtypes import DType
 
@@ -44,6 +45,10 @@ _SVD = {
     Method.POLAR: _Table({32: 2.5e-3, 128: 5e-3, 512: 0.022, 1024: 0.055, 4096: 1.0}),
     Method.BIDIAGONAL: _Table({16: 8e-4, 32: 1.5e-3, 128: 0.011, 512: 0.062, 4096: 4.0}),
 }
+
+# One-sided Jacobi. A step rotates each row with one other, and uses no tensor cores.
+_CORE_SWEEPS, _PAIR_S, _DOUBLE_S = 8, 2.5e-8, 1.5e-10
+_GPU_SWEEPS, _STEP_S, _CARD_LANES, _TENSOR_GAIN = 12, 1.2e-6, 132 * 512, 1.5
 
 
 def core_seconds(
@@ -81,3 +86,17 @@ def gpu_seconds(
 def copy_seconds(curve: Curve, nbytes: Floats) -> Floats:
     beyond = np.maximum(nbytes - curve.sizes[-1], 0) / curve.rate
     return (np.interp(nbytes, curve.sizes, curve.seconds) + beyond) * (nbytes > 0)
+
+
+def rotation_core_seconds(n: Ints, pitch: Ints, parts: int, cpu: Profile) -> Floats:
+    """For each matrix of n rows of `pitch` doubles, to make the rows orthogonal on one core."""
+    speed = cpu.gemm["float64"].rate / cpu.threads / _CORE_MULTIPLY_ADDS_PER_S
+    pairs = _CORE_SWEEPS / 2 * n * np.minimum(n, pitch // parts)
+    return pairs * (_PAIR_S + pitch * (parts * _DOUBLE_S)) / speed**0.5
+
+
+def rotation_gpu_seconds(n: Ints, pitch: Ints, gpu: Profile) -> tuple[Floats, Floats]:
+    """For each matrix: the time of its steps one after another, and its share of the card's."""
+    slowness = max(_GPU_MULTIPLY_ADDS_PER_S / gpu.gemm["float64"].rate / _TENSOR_GAIN, 1)
+    serial_s = _GPU_SWEEPS * _STEP_S * n
+    return serial_s * slowness**0.5, serial_s * slowness * n * gpu_lanes(pitch) / (2 * _CARD_LANES)

@@ -52,6 +52,11 @@ class Machine:
                 self._found = self._find_gpus()
             return self._found
 
+    @property
+    def has_looked_for_gpus(self) -> bool:
+        """Looking starts CUDA, which takes about a second."""
+        return self._found is not None
+
     def gpu(self, name: str) -> "GpuEngine":
         if (engine := self._engines.get(name)) is None:
             with self._lock:

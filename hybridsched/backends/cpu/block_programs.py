@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,12 +37,24 @@ _KERNELS = {
 
 
 @functools.cache
-def _kernel(kernel: int, dtype: DType) -> Any:
+def c_kernel(kernel: Callable[[Any], None], dtype: DType) -> Any:
     """Calls through ctypes release the GIL."""
-    compiled = c_function(_KERNELS[kernel], dtype)
+    compiled = c_function(kernel, dtype)
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
     function.owner = compiled  # type: ignore[attr-defined]
     return function
+
+
+def run_on_cores(
+    kernel: Any, argument: int, threads: int, team: Team, on_blas_threads: bool = True
+) -> None:
+    """Enter a kernel on up to so many threads. A limit set on BLAS holds for these too."""
+    if threads > 1:
+        threads = min(threads, team.threads, blas_threads() or threads)
+    if threads <= 1:
+        kernel(argument)
+    elif not (on_blas_threads and run_on_blas_threads(kernel, argument, threads)):
+        team.run(kernel, [argument] * threads)
 
 
 class CpuBlockProgram:
@@ -56,7 +68,9 @@ class CpuBlockProgram:
         self._program, self._team, self._pool = replace(program), team, pool
         self._one = np.ones(1, program.dtype)
         self._one_address = self._one.ctypes.data
-        self._launches = [(_kernel(x.kernel, program.dtype), x.threads) for x in program.launches]
+        self._launches = [
+            (c_kernel(_KERNELS[x.kernel], program.dtype), x.threads) for x in program.launches
+        ]
         self._fields = np.zeros((len(program.launches), LAUNCH_FIELDS), np.int64)
         self._fields[:, WORDS] = program.words.ctypes.data
         for fields, x in zip(self._fields, program.launches):
@@ -76,15 +90,9 @@ class CpuBlockProgram:
         fields = self._fields.copy()
         fields[:, BUFFERS] = buffers.ctypes.data
         fields[:, SCRATCH] = -(-(base + program.scratch_offset_bytes) // 64) * 64
-        argument, allowed = fields.ctypes.data, self._team.threads
-        if any(threads > 1 for _, threads in self._launches):
-            allowed = min(allowed, blas_threads() or allowed)  # a limit on BLAS holds for us too
+        argument = fields.ctypes.data
         for kernel, threads in self._launches:
-            threads = min(threads, allowed)
-            if threads == 1:
-                kernel(argument)
-            elif not (self._on_blas_threads and run_on_blas_threads(kernel, argument, threads)):
-                self._team.run(kernel, [argument] * threads)
+            run_on_cores(kernel, argument, threads, self._team, self._on_blas_threads)
             argument += 8 * LAUNCH_FIELDS
         if on_piece:
             on_piece()

@@ -31,7 +31,7 @@ def _registers() -> tuple[int, int]:
     return 16, 8 if binding.get_process_triple().startswith(("aarch64", "arm64")) else 4
 
 
-class _Emitter:
+class Emitter:
     """Sees complex elements as pairs of real ones; offsets and counts are in those."""
 
     def __init__(self, context: Any, builder: Any, element: Any) -> None:
@@ -54,7 +54,7 @@ class _Emitter:
     def mask(self, count: Any, first: int) -> Any:
         """The lanes of the vector at `first` that lie before `count`."""
         places = ir.VectorType(_INT, self.lanes)([_INT(first + i) for i in range(self.lanes)])
-        return self.builder.icmp_signed("<", places, self._spread(self.builder.trunc(count, _INT)))
+        return self.builder.icmp_signed("<", places, self.spread(self.builder.trunc(count, _INT)))
 
     def load(self, address: Any, mask: Any = None) -> Any:
         address = self.builder.bitcast(address, self._vector.as_pointer())
@@ -70,7 +70,7 @@ class _Emitter:
             self._call("masked.store", ".p0", ir.VoidType(), value, address, _INT(4), mask)
 
     def broadcast(self, address: Any) -> Any:
-        return self._spread(self.builder.load(address))
+        return self.spread(self.builder.load(address))
 
     def new_sum(self) -> Any:
         place = cgutils.alloca_once(self.builder, self._vector)
@@ -78,8 +78,10 @@ class _Emitter:
         return place
 
     def add_product(self, place: Any, a: Any, b: Any) -> None:
-        total = self._call("fmuladd", "", self._vector, a, b, self.builder.load(place))
-        self.builder.store(total, place)
+        self.builder.store(self.multiply_add(a, b, self.builder.load(place)), place)
+
+    def multiply_add(self, a: Any, b: Any, total: Any) -> Any:
+        return self._call("fmuladd", "", self._vector, a, b, total)
 
     def times_i(self, value: Any) -> Any:
         picks = [_INT(i - 1 if i % 2 else self.lanes + i + 1) for i in range(self.lanes)]
@@ -89,7 +91,7 @@ class _Emitter:
     def case(self, value: Any, number: int) -> Any:
         return self.builder.if_then(self.builder.icmp_signed("==", value, _LONG(number)))
 
-    def _spread(self, value: Any) -> Any:
+    def spread(self, value: Any) -> Any:
         first = self.builder.insert_element(
             ir.VectorType(value.type, self.lanes)(None), value, _INT(0)
         )
@@ -119,7 +121,7 @@ def copy_vector(_: Any, target: Any, source: Any, count: Any) -> Any:
     """One whole vector is written, with zeros after the first `count` elements."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        emit = _Emitter(context, builder, target.dtype)
+        emit = Emitter(context, builder, target.dtype)
         mask = emit.mask(emit.times(arguments[2], emit.parts), 0)
         emit.store(emit.load(arguments[1], mask), arguments[0])
         return context.get_dummy_value()
@@ -132,7 +134,7 @@ def turn_vector(_: Any, target: Any, source: Any) -> Any:
     """One vector of complex elements times i."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        emit = _Emitter(context, builder, target.dtype)
+        emit = Emitter(context, builder, target.dtype)
         emit.store(emit.times_i(emit.load(arguments[1])), arguments[0])
         return context.get_dummy_value()
 
@@ -150,7 +152,7 @@ def multiply_panels(_: Any, factors: Any, sizes: Any, out: Any, rows: Any, adds:
     """
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        emit, height = _Emitter(context, builder, out.dtype), _registers()[1]
+        emit, height = Emitter(context, builder, out.dtype), _registers()[1]
         left, right, ahead = cgutils.unpack_tuple(builder, arguments[0])
         pitch, depth, columns = (
             emit.times(x, emit.parts) for x in cgutils.unpack_tuple(builder, arguments[1])
@@ -203,7 +205,7 @@ def sum_lines(_: Any, targets: Any, lines: Any, weights: Any, sizes: Any) -> Any
     """
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        emit = _Emitter(context, builder, weights.dtype)
+        emit = Emitter(context, builder, weights.dtype)
         outs = cgutils.unpack_tuple(builder, arguments[0])
         columns, pitch, depth, *places = cgutils.unpack_tuple(builder, arguments[3])
         pitch, first, count = (emit.times(x, emit.parts) for x in (pitch, *places))

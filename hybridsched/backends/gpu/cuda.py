@@ -30,6 +30,7 @@ class Card:
         with self.current():
             self._properties = runtime.getDeviceProperties(index)
             self.multiprocessors = self._properties["multiProcessorCount"]
+            self.shared_bytes = self._properties["sharedMemPerBlockOptin"]
             self.capability = self._properties["major"], self._properties["minor"]
             # Graphs recorded on one lane replay on the other, so the two can share a workspace.
             self._workspace = cupy.cuda.Memory(cublas.WORKSPACE_BYTES)

@@ -105,6 +105,10 @@ class Matrices:
         self.rows, self.columns = self.left.extents, self.right.extents
         self.ranks = np.minimum(self.rows, self.columns)
 
+    def charges(self, tensor: int) -> Ints:
+        """A row for each of its matrices."""
+        return self._groupings[tensor].charges
+
     def gathering(self, members: Ints, starts: Ints, pitches: Ints, flipped: Ints) -> Moves:
         """From the tensors' buffers to these matrices, each in C order or `flipped` to F order."""
         member = np.full(len(self.rows), -1)
@@ -144,27 +148,20 @@ class Matrices:
             legs.append(make_leg(charges, sizes, -1, x.modulus))
         return legs
 
-    def left_factors(
-        self, legs: Sequence[Leg], kept: Kept, places: Places
-    ) -> tuple[list[Structure], Moves]:
-        """Their structures, and the moves that lay their values end to end."""
+    def left_factors(self, legs: Sequence[Leg], kept: Kept) -> list[Structure]:
         blocks = self._factor_blocks(self.left, kept, self._left_axes, True)
-        structures = [
+        return [
             make_structure((*x.legs[:n], leg), (0,) * len(x.total), *each)
             for x, n, leg, each in zip(self._structures, self._left_axes, legs, blocks)
         ]
-        return structures, self._scattering(self.left, kept, places, True)
 
-    def right_factors(
-        self, legs: Sequence[Leg], kept: Kept, places: Places
-    ) -> tuple[list[Structure], Moves]:
+    def right_factors(self, legs: Sequence[Leg], kept: Kept) -> list[Structure]:
         widths = [len(x.legs) - n for x, n in zip(self._structures, self._left_axes)]
         blocks = self._factor_blocks(self.right, kept, widths, False)
-        structures = [
+        return [
             make_structure((leg.dual(), *x.legs[n:]), x.total, *each)
             for x, n, leg, each in zip(self._structures, self._left_axes, legs, blocks)
         ]
-        return structures, self._scattering(self.right, kept, places, False)
 
     def _bands(self, sides: Sequence[_Side], legs: Sequence[Sequence[Leg]]) -> Bands:
         counts = np.array([len(side.matrix) for side in sides])
@@ -206,8 +203,9 @@ class Matrices:
             for n, low, high in zip(widths, bounds, bounds[1:])
         ]
 
-    def _scattering(self, bands: Bands, kept: Kept, places: Places, is_left: bool) -> Moves:
-        """Each band gets a box of leading vectors and a box of trailing ones, unless empty."""
+    def scattering(self, kept: Kept, places: Places, is_left: bool) -> Moves:
+        """Lays the factors' values end to end: for each band, its leading and trailing vectors."""
+        bands = self.left if is_left else self.right
         width = (kept.leading + kept.trailing)[bands.matrix]
         starts = starts_of(width * bands.sizes)
         counts = np.stack((kept.leading, kept.trailing))[:, bands.matrix]

@@ -137,6 +137,11 @@ def allowed_sectors(legs: Sequence[Leg], total: tuple[int, ...]) -> Ints:
     return rows
 
 
+def with_all_blocks(structure: Structure) -> Structure:
+    legs, total = structure.legs, structure.total
+    return Structure(legs, total, allowed_sectors(legs, total))
+
+
 def distinct_rows(rows: Ints) -> tuple[Ints, Ints]:
     """The distinct rows, sorted, and each row's place among them."""
     order = row_order(rows)

@@ -19,11 +19,12 @@ from hybridsched.model.blocks.structure import Structure
 from hybridsched.runtime.arrays import Resident, check_host_room, homes
 from hybridsched.runtime.blocks import flat
 from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.meter import metered
 from hybridsched.scheduling import factorisations as routing
 
 _log = logging.getLogger(__name__)
 _timings = routing.Timings()
-_sides = Team(2, "hybridsched-factorise")
+sides = Team(2, "hybridsched-factorise")
 
 
 class Factoring:
@@ -94,7 +95,7 @@ class Factoring:
             jobs.append(lambda: outcomes.update({gpu: self._on_gpu(gpu, device == "gpu")}))
         if cpu is not None:
             jobs.append(lambda: outcomes.update({cpu: self._on_cpu(cpu, threads)}))
-        _sides.run(lambda job: job(), jobs)
+        metered("factorisation", sides.run)(lambda job: job(), jobs)
         for layout, outcome in outcomes.items():
             self._record(layout, outcome)
             if outcome.failed.any():

@@ -37,7 +37,7 @@ def svd(
     dropped share of the squared values. The fewest values are kept for which it is within `cutoff`,
     but at most `max_bond` and at least one.
     """
-    return _factorise("svd", t, left_axes, _truncation(max_bond, cutoff), device)
+    return _factorise("svd", t, left_axes, parse_truncation(max_bond, cutoff), device)
 
 
 def qr(t: Any, left_axes: int = 1, *, device: str = "auto") -> Any:
@@ -62,11 +62,11 @@ def eigh(
     NumPy vector in the order of `v`'s last leg, rising within each sector. Truncation is as in
     `svd`, but a value weighs its magnitude, as suits a density matrix.
     """
-    return _factorise("eigh", t, left_axes, _truncation(max_bond, cutoff), device)
+    return _factorise("eigh", t, left_axes, parse_truncation(max_bond, cutoff), device)
 
 
 @dataclass(frozen=True, eq=False)
-class _Input:
+class Input:
     tensor: BlockTensor
     left_axes: int
     name: str
@@ -78,7 +78,7 @@ def _factorise(
     device, is_list = parse_device(device), isinstance(given, list | tuple)
     values = given if is_list else [given]
     inputs = [
-        _checked(kind, value, left_axes, f"tensor {i}" if is_list else "the tensor")
+        checked_input(kind, value, left_axes, f"tensor {i}" if is_list else "the tensor")
         for i, value in enumerate(values)
     ]
     by_dtype: dict[Any, list[int]] = {}
@@ -96,14 +96,14 @@ def _factorise(
 
 
 def _together(
-    kind: Factorisation, inputs: Sequence[_Input], truncation: Truncation, device: str
+    kind: Factorisation, inputs: Sequence[Input], truncation: Truncation, device: str
 ) -> list[tuple[Any, ...]]:
     tensors, left_axes = [x.tensor for x in inputs], [x.left_axes for x in inputs]
     matrices = Matrices([x._structure for x in tensors], left_axes, kind == "eigh")
     try:
         run = Factoring(kind, matrices, [x._data for x in tensors], truncation.cutoff, device)
     except NotFiniteError:
-        raise _not_finite(inputs) from None
+        raise not_finite(inputs) from None
 
     def made(structures: Sequence[Structure], moves: Moves) -> list[BlockTensor]:
         return list(map(BlockTensor._make, structures, run.tensors(structures, moves)))
@@ -116,8 +116,11 @@ def _together(
         real = np.finfo(tensors[0].dtype).dtype
         values = [each.astype(real) for each in values]
     legs = matrices.new_legs(kept)
-    left = made(*matrices.left_factors(legs, kept, run.left))
-    right = [] if kind == "eigh" else made(*matrices.right_factors(legs, kept, run.right))
+    left = made(matrices.left_factors(legs, kept), matrices.scattering(kept, run.left, True))
+    right = []
+    if kind != "eigh":
+        moves = matrices.scattering(kept, run.right, False)
+        right = made(matrices.right_factors(legs, kept), moves)
     run.finish()
     if kind == "eigh":
         return list(zip(values, left, discarded))
@@ -140,7 +143,7 @@ def _truncated(
     return Kept(leading, np.diff(before) - leading), parts, discarded.tolist()
 
 
-def _check_values(inputs: Sequence[_Input], matrices: Matrices, run: Factoring) -> None:
+def _check_values(inputs: Sequence[Input], matrices: Matrices, run: Factoring) -> None:
     limits, largest = np.finfo(inputs[0].tensor.dtype), np.zeros(len(inputs))
     with np.errstate(invalid="ignore"):
         np.maximum.at(largest, np.repeat(matrices.tensor, matrices.ranks), np.abs(run.values))
@@ -156,7 +159,7 @@ def _check_values(inputs: Sequence[_Input], matrices: Matrices, run: Factoring) 
         )
 
 
-def _not_finite(inputs: Sequence[_Input]) -> InputError:
+def not_finite(inputs: Sequence[Input]) -> InputError:
     for each in inputs:
         for key, block in each.tensor.blocks().items():
             for place in np.argwhere(~np.isfinite(block))[:1]:
@@ -169,19 +172,19 @@ def _not_finite(inputs: Sequence[_Input]) -> InputError:
     raise AssertionError("every value is finite")
 
 
-def _truncation(max_bond: Any, cutoff: Any) -> Truncation:
-    if max_bond is not None and not (_is_integer(max_bond) and max_bond >= 1):
+def parse_truncation(max_bond: Any, cutoff: Any) -> Truncation:
+    if max_bond is not None and not (is_integer(max_bond) and max_bond >= 1):
         raise InputError(f"max_bond must be an integer from 1, or None, not {max_bond!r:.80}")
     if cutoff is not None and not (isinstance(cutoff, numbers.Real) and 0 <= float(cutoff) <= 1):
         raise InputError(f"cutoff must be a share from 0 to 1, or None, not {cutoff!r:.80}")
     return Truncation(max_bond and int(max_bond), None if cutoff is None else float(cutoff))
 
 
-def _is_integer(value: Any) -> bool:
+def is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def _checked(kind: Factorisation, value: Any, left_axes: Any, name: str) -> _Input:
+def checked_input(kind: Factorisation, value: Any, left_axes: Any, name: str) -> Input:
     if not isinstance(value, BlockTensor | np.ndarray):
         raise InputError(
             f"{name} must be a BlockTensor or a NumPy array, not {type(value).__name__}"
@@ -191,7 +194,7 @@ def _checked(kind: Factorisation, value: Any, left_axes: Any, name: str) -> _Inp
         raise InputError(f"{kind} needs at least 2 legs, but {name} has {rank}")
     if kind == "eigh" and left_axes is None:
         left_axes = rank // 2
-    if not (_is_integer(left_axes) and 0 < left_axes < rank):
+    if not (is_integer(left_axes) and 0 < left_axes < rank):
         raise InputError(
             f"left_axes counts leading legs, so for the {rank} of {name} it is an integer "
             f"from 1 to {rank - 1}, not {left_axes!r:.80}"
@@ -205,7 +208,7 @@ def _checked(kind: Factorisation, value: Any, left_axes: Any, name: str) -> _Inp
         structure = with_one_block(tensor._structure)
         zeros = np.zeros(structure.size, tensor.dtype)
         tensor = BlockTensor._make(structure, flat.like(zeros, [tensor._data]))
-    return _Input(tensor, int(left_axes), name)
+    return Input(tensor, int(left_axes), name)
 
 
 def _as_operator(tensor: BlockTensor, half: int, name: str) -> BlockTensor:

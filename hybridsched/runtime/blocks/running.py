@@ -10,6 +10,7 @@ from hybridsched.runtime.arrays import homes
 from hybridsched.runtime.blocks import flat
 from hybridsched.runtime.blocks.copying import load_program, run_moves
 from hybridsched.runtime.execution import Run
+from hybridsched.runtime.meter import metered
 
 _loaded: weakref.WeakKeyDictionary[BlockProgram, dict[str, Run]] = weakref.WeakKeyDictionary()
 
@@ -18,7 +19,9 @@ def load_routine(routine: BlockProgram | Pieces, home: str) -> Run:
     """A program stays loaded for as long as its operation lives."""
     if isinstance(routine, BlockProgram):
         loaded = _loaded.setdefault(routine, {})
-        return loaded.get(home) or loaded.setdefault(home, load_program(routine, home))
+        if home not in loaded:
+            loaded[home] = metered("contraction", load_program(routine, home))
+        return loaded[home]
 
     def run(arrays: Sequence[Any], on_piece: OnPiece) -> None:
         with flat.computing(homes(arrays[-1])[0]):
@@ -28,7 +31,7 @@ def load_routine(routine: BlockProgram | Pieces, home: str) -> Run:
             if on_piece:
                 on_piece()
 
-    return run
+    return metered("contraction", run)
 
 
 def _run_piece(piece: Piece, arrays: Sequence[Any], home: str) -> None:

@@ -1,0 +1,42 @@
+"""Which matrices of a compression go to the GPU, and which to the cores at the same time."""
+
+import numpy as np
+
+from hybridsched.cost.factorisations import (
+    copy_seconds,
+    rotation_core_seconds,
+    rotation_gpu_seconds,
+)
+from hybridsched.cost.profile import NOMINAL_CPU, Profile
+from hybridsched.model.blocks.charges import Ints
+
+_GPU_CALL_S = 2e-4  # three launches, with their tables and waits
+_MIXING, _MIXING_S = 1.1, 8e-4  # a second workspace, a thread, and a copy each way
+
+
+def is_trivial(n: Ints, pitch: Ints, parts: int) -> bool:
+    """Whether no GPU could win, so that neither CUDA nor a calibration is needed."""
+    return bool(rotation_core_seconds(n, pitch, parts, NOMINAL_CPU).sum() < _GPU_CALL_S)
+
+
+def for_gpu(n: Ints, pitch: Ints, parts: int, cpu: Profile, gpu: Profile, is_there: bool) -> Ints:
+    """A mask. The matrices come largest first, and are cut once: the GPU takes either end."""
+    serial_s, share_s = rotation_gpu_seconds(n, pitch, gpu)
+    if is_there and max(serial_s.max(), share_s.sum()) < _MIXING_S:
+        return np.ones(len(n), bool)
+    assert gpu.link is not None
+    core_s = rotation_core_seconds(n, pitch, parts, cpu)
+    both = np.stack((serial_s, core_s, share_s, core_s / cpu.threads, 8.0 * n * pitch))
+    lines = np.zeros((5, 2, len(n) + 1))
+    lines[:, 0, 1:], lines[:, 1, 1:] = both, both[:, ::-1]
+    longest, total = np.maximum.accumulate(lines[:2], axis=2), np.cumsum(lines[2:], axis=2)
+    # By the end that the GPU takes and its count of matrices; the cores have the other end.
+    gpu_s = np.maximum(longest[0], total[0]) + _GPU_CALL_S * (total[0] > 0)
+    cpu_s = np.maximum(longest[1], total[1])[::-1, ::-1]
+    moved = total[2][::-1, ::-1] if is_there else total[2]
+    copy_s = copy_seconds(gpu.link.download, moved) + copy_seconds(gpu.link.upload, moved)
+    end_s = np.maximum(gpu_s, cpu_s + copy_s) if is_there else np.maximum(gpu_s + copy_s, cpu_s)
+    end_s[:, 1:-1] = _MIXING * end_s[:, 1:-1] + _MIXING_S
+    takes_small, count = divmod(int(end_s.argmin()), len(n) + 1)
+    mask = np.arange(len(n)) < count
+    return mask[::-1] if takes_small else mask
