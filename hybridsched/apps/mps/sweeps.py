@@ -1,0 +1,151 @@
+"""Two-site updates of a chain against its environments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import hybridsched as hs
+from hybridsched.apps.mps.runs import Devices
+
+# Environments are [bra, channel, ket], and operators [channel, out, in, channel].
+_PRODUCT = "astc,pwa,wusx,xvty,qyc->puvq"
+_GROW = {True: "pwa,asb,wusx,puq->qxb", False: "qxb,asb,wusx,puq->pwa"}
+_JOIN = "asb,btc->astc"
+_LEAST_NOISY_CUTOFF = 1e-15  # a density matrix resolves no lighter weight
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For one sweep."""
+
+    number: int
+    max_bond: int
+    cutoff: float | None
+    noise: float
+    lanczos_steps: int
+    residual: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    energy: float
+    """Of the state that the sweep leaves."""
+    discarded: float
+    """The most at any update."""
+    entropy: list[float]
+
+
+class Sweeper:
+    """Between sweeps every tensor is right-canonical. All are resident, as are the environments."""
+
+    def __init__(
+        self, mpo: Sequence[hs.BlockTensor], tensors: Sequence[hs.BlockTensor], devices: Devices
+    ) -> None:
+        dtype = np.result_type(float, mpo[0].dtype, *{each.dtype for each in tensors})
+        held = {id(each): hs.put(each.astype(dtype)) for each in {id(x): x for x in mpo}.values()}
+        self._operators, self._devices = [held[id(each)] for each in mpo], devices
+        self.tensors = [hs.put(each.astype(dtype)) for each in tensors]
+        first, last = tensors[0].legs[0], tensors[-1].legs[2]
+        ends = (first, mpo[0].legs[0], 0), (last, mpo[-1].legs[3], -1)
+        # A bond holds its left environment or its right one, whichever the next update needs.
+        self._environments: list[Any] = [None] * (len(tensors) + 1)
+        self._environments[0], self._environments[-1] = (_edge(*end, dtype) for end in ends)
+        self._is_ready = False
+
+    def sweep(self, plan: Plan, on_update: Callable[[int], None]) -> Outcome:
+        count, devices = len(self.tensors), self._devices
+        if not self._is_ready:
+            for site in range(count - 1, 1, -1):
+                with devices.step(self._work(site - 1), "environment"):
+                    self._grow(site, False)
+            self._is_ready = True
+        updates = [(i, True) for i in range(count - 2)] + [(i, False) for i in range(count - 1)][
+            ::-1
+        ]
+        discarded, entropy = 0.0, [0.0] * (count - 1)
+        for done, (site, rightwards) in enumerate(updates, 1):
+            with devices.step(self._work(site), "noisy" if plan.noise else ""):
+                weights, dropped = self._update(site, rightwards, plan)
+                self._grow(site if rightwards else site + 1, rightwards)
+            discarded, entropy[site] = max(discarded, dropped), float(-weights @ np.log(weights))
+            on_update(done)
+        whole = self._grown(0, False).to_dense()
+        return Outcome(float(whole[0, 0, 0].real), discarded, entropy)
+
+    def _work(self, site: int) -> float:
+        sides = self.tensors[site].legs[2].sizes * float(self.tensors[site].shape[1])
+        return float(sides @ sides**2) * self._operators[site].shape[3]
+
+    def _grow(self, site: int, rightwards: bool) -> None:
+        self._environments[site + rightwards] = self._grown(site, rightwards)
+
+    def _grown(self, site: int, rightwards: bool) -> hs.BlockTensor:
+        before, tensor = self._environments[site + 1 - rightwards], self.tensors[site]
+        operands = before, tensor, self._operators[site], tensor.conj()
+        return self._devices.contract(_GROW[rightwards], *operands)
+
+    def _update(self, site: int, rightwards: bool, plan: Plan) -> tuple[Any, float]:
+        """Gives the bond's weights, and the weight dropped."""
+        devices, pair = self._devices, slice(site, site + 2)
+        around = self._environments[site], *self._operators[pair], self._environments[site + 2]
+        theta = devices.contract(_JOIN, *self.tensors[pair])
+        if plan.noise:  # so that an exact excited state, or one of another symmetry, is left
+            kick = hs.BlockTensor.random(theta.legs, 0, theta.dtype, (plan.number, site))
+            theta += kick * (plan.noise**0.5 / kick.norm())
+        theta = hs.lanczos(
+            lambda x: devices.contract(_PRODUCT, x, *around),
+            theta,
+            plan.lanczos_steps,
+            plan.residual,
+        )[1]
+        if plan.noise:
+            left, weights, right, discarded = self._split_noisily(theta, around, rightwards, plan)
+        else:
+            left, values, right, discarded = devices.compress(
+                *(theta, 2, plan.max_bond, plan.cutoff),
+                isometry="left" if rightwards else "right",
+                normalise=True,
+            )
+            weights = values**2
+        self.tensors[pair] = left, right
+        return weights, discarded
+
+    def _split_noisily(
+        self, theta: hs.BlockTensor, around: Sequence[hs.BlockTensor], rightwards: bool, plan: Plan
+    ) -> tuple[hs.BlockTensor, Any, hs.BlockTensor, float]:
+        """White's perturbation: the basis also holds what the terms across the bond would make."""
+        contract = self._devices.contract
+        environment, operator = around[:2] if rightwards else around[:1:-1]
+        axis = 3 if rightwards else 0
+        crossing = np.ones(operator.shape[axis])
+        crossing[[0, -1]] = 0
+        reach = "astc,pwa,wusx->puxtc" if rightwards else "astc,qyc,xvty->asxvq"
+        reached = contract(reach, theta, environment, operator.scale_axis(crossing, axis))
+
+        def density(x: hs.BlockTensor, channel: str) -> Any:
+            if rightwards:
+                return contract(f"as{channel}tc,pu{channel}tc->aspu", x, x.conj())
+            return contract(f"as{channel}vq,as{channel}tc->vqtc", x.conj(), x)
+
+        rho, norm = density(theta, ""), reached.norm()
+        if norm:
+            rho += density(reached * (plan.noise**0.5 / norm), "x")
+        cutoff = max(plan.cutoff or 0, _LEAST_NOISY_CUTOFF) ** 2  # its values are the weights
+        left, weights, right, _ = self._devices.compress(
+            rho, 2, plan.max_bond, cutoff, isometry="left" if rightwards else "right"
+        )
+        if rightwards:
+            rest = contract("astc,asb->btc", theta, left.conj())
+        else:
+            rest = contract("astc,btc->asb", theta, right.conj())
+        norm = rest.norm()
+        left, right = (left, rest / norm) if rightwards else (rest / norm, right)
+        return left, weights / weights.sum(), right, max(1 - norm**2, 0.0)
+
+
+def _edge(bond: hs.Leg, channels: hs.Leg, channel: int, dtype: Any) -> hs.BlockTensor:
+    values = np.zeros((1, channels.extent, 1), dtype)
+    values[0, channel, 0] = 1
+    return hs.put(hs.BlockTensor.from_dense(values, [bond, channels.dual(), bond.dual()]))
