@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hybridsched as hs
+from hybridsched.apps import mps
 from hybridsched.cost.profile import NOMINAL_CPU, Device, linear_curve
 from hybridsched.runtime import functions
 from hybridsched.scheduling.router import Snapshot, route
@@ -115,6 +116,65 @@ def test_a_monitored_function_shows_progress_and_stops(cluster, tmp_path):
     until((tmp_path / "stopped").exists)
     with pytest.raises(hs.JobCancelledError):
         job.result()
+
+
+def dimer(jz):
+    model = mps.xxz(2, jz)
+    return {"model": model, "state": mps.neel(model)}
+
+
+@pytest.mark.parametrize("as_jobs", [False, True])
+def test_a_scan_keeps_its_order_and_survives_failures(cluster, as_jobs):
+    def record(step):
+        step.records.append(os.getpid())
+
+    runs = [{"t": 0.5}, {"t": 1.0, "callback": lambda _: 1 / 0}, {"t": 1.5}, {"t": 1, "order": 3}]
+    with pytest.warns(RuntimeWarning, match="run [13] failed"):
+        first, broken, second, refused = mps.scan(
+            mps.tebd, runs, cluster if as_jobs else None, **dimer(1.0), dt=0.5, callback=record
+        )
+    assert "division by zero" in str(broken) and isinstance(refused, hs.InputError)
+    for state, t in ((first, 0.5), (second, 1.5)):
+        assert state.expect("Sz")[0] == pytest.approx(np.cos(t) / 2)
+        assert len(state.run.records) == 2 * t and (os.getpid() in state.run.records) != as_jobs
+
+
+def test_ground_states_as_jobs(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [{**dimer(jz), "checkpoint": f"{jz}.npz"} for jz in (0.0, 1.0, 2.0)]
+    found = mps.scan(mps.dmrg, runs, cluster, max_bond=4)
+    assert [energy for energy, _ in found] == pytest.approx([-0.5, -0.75, -1.0])
+    assert len(list(tmp_path.glob("*.npz"))) == 3
+    assert mps.dmrg(**dimer(3.0), max_bond=4, cluster=cluster)[0] == pytest.approx(-1.25)
+
+
+def test_scans_that_are_refused(tmp_path):
+    common = {**dimer(1.0), "dt": 0.1, "t": 0.1}
+    twins = [{"checkpoint": tmp_path / "a"}, {"checkpoint": f"{tmp_path}/./a"}]
+    for function, runs, message in (
+        (print, [{}], "mps.tebd or mps.dmrg"),
+        (mps.tebd, {"t": 1}, "list of dicts"),
+        (mps.tebd, [{}, {"steps": 3}], "run 1: .*steps"),
+        (mps.tebd, twins, "runs 0 and 1 would overwrite"),
+        (mps.tebd, [{"order": 3}], "order"),
+    ):
+        with pytest.raises(hs.InputError, match=message):
+            mps.scan(function, runs, **common)
+
+
+def test_a_cancelled_run_stops_at_its_next_step(cluster, tmp_path):
+    submit, mark = sys.modules[mps.tebd.__module__].submit, tmp_path / "running"
+    job = submit(cluster, **dimer(1.0), dt=0.1, t=1e5, callback=lambda _: mark.touch())
+    until(lambda: job.progress > 0)
+    assert mark.exists() and job.report().tasks[0].name == "tebd"
+    job.cancel()
+    until(
+        lambda: (
+            not any(
+                cluster.client.run(lambda dask_worker: dask_worker.state.executing_count).values()
+            )
+        )
+    )
 
 
 @pytest.mark.gpu
