@@ -11,6 +11,18 @@ import typer
 import hybridsched as hs
 from hybridsched.api import make_plan
 from hybridsched.cli import output, results
+from hybridsched.cli.mps.commands import dmrg, tebd
+from hybridsched.cli.options import (
+    CpuWorkers,
+    Device,
+    Gpus,
+    InProcess,
+    Json,
+    Limit,
+    Scheduler,
+    check_one_place,
+    embedded,
+)
 from hybridsched.cost.records import profile_to_record
 from hybridsched.errors import InputError
 from hybridsched.formats import load_network
@@ -28,13 +40,8 @@ app = typer.Typer(
 )
 
 File = Annotated[Path, typer.Argument(help="A network file: .npz, .json or .yaml.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Out = Annotated[Path | None, typer.Option(help="Save the result: .npy, or .npz for its blocks.")]
-Device = Annotated[str, typer.Option(help="auto, cpu or gpu.")]
-Limit = Annotated[str | None, typer.Option(help="For each device, such as 2GiB.")]
 Optimize = Annotated[str, typer.Option(help="auto, greedy, optimal or none.")]
-CpuWorkers = Annotated[int | None, typer.Option(help="By default, enough for all cores.")]
-Gpus = Annotated[int | None, typer.Option(help="How many GPUs to use; by default all.")]
 
 
 @app.command()
@@ -44,16 +51,15 @@ def run(
     device: Device = "auto",
     memory_limit: Limit = None,
     optimize: Optimize = "auto",
-    scheduler: Annotated[str | None, typer.Option(help="A running cluster's address.")] = None,
-    in_process: Annotated[bool, typer.Option("--in-process", help="Start no cluster.")] = False,
+    scheduler: Scheduler = None,
+    in_process: InProcess = False,
     cpu_workers: CpuWorkers = None,
     gpus: Gpus = None,
     json: Json = False,
 ) -> None:
     """Contract a network file, on an embedded cluster unless told otherwise."""
     options = parse_options(None, optimize, device, memory_limit)
-    if in_process + bool(scheduler) + (cpu_workers is not None or gpus is not None) > 1:
-        raise InputError("--in-process, --scheduler and the worker counts exclude each other")
+    check_one_place(in_process, scheduler, cpu_workers, gpus)
     if out is not None:
         results.check_writable(out)
     network = load_network(file)
@@ -69,9 +75,7 @@ def run(
             result = plan(*network.tensors, progress=update)
         report = plan.report()
     else:
-        with (
-            hs.connect(scheduler) if scheduler else _embedded(device, cpu_workers, gpus) as cluster
-        ):
+        with hs.connect(scheduler) if scheduler else embedded(device, cpu_workers, gpus) as cluster:
             link = cluster.dashboard_link
             output.note(f"dashboard: {link}")
             result, report = _run_job(cluster, network.arguments(), options)
@@ -187,15 +191,8 @@ def worker(
         workers.stop()
 
 
-def _embedded(device: str, cpu_workers: int | None, gpus: int | None) -> "hs.Cluster":
-    from hybridsched.runtime.hardware import find_gpus
-
-    if device == "gpu" and (problem := find_gpus().problem):
-        raise hs.DeviceError(f"no GPU is usable: {problem}")
-    return hs.Cluster(
-        0 if device == "gpu" and cpu_workers is None else cpu_workers,
-        0 if device == "cpu" and gpus is None else gpus,
-    )
+app.command()(tebd)
+app.command()(dmrg)
 
 
 def _run_job(cluster: Any, arguments: list[Any], options: Options) -> tuple[Any, Report]:

@@ -19,14 +19,14 @@ from hybridsched.runtime.request import check_result_fits
 SHOWN_ELEMENTS = 1000
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, option: str = "--out") -> None:
     """Before the work, so that none of it is lost to a mistyped folder."""
-    if path.is_dir():
-        raise InputError(f"--out {path} is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"--out {path}: there is no folder {path.parent}")
+    if os.path.isdir(path):
+        raise InputError(f"{option} {path} is a folder")
+    if not os.path.isdir(path.parent):
+        raise InputError(f"{option} {path}: there is no folder {path.parent}")
     if not os.access(path.parent, os.W_OK):
-        raise InputError(f"--out {path}: the folder {path.parent} cannot be written")
+        raise InputError(f"{option} {path}: the folder {path.parent} cannot be written")
 
 
 def check_dense_fits(path: Path, network: formats.NetworkFile) -> None:

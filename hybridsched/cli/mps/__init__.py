@@ -1,0 +1,1 @@
+"""The commands `tebd` and `dmrg`. Only `commands` is imported before one of them runs."""

@@ -1,0 +1,34 @@
+"""Options that several commands take, and the cluster that they choose."""
+
+from typing import Annotated
+
+import typer
+
+import hybridsched as hs
+from hybridsched.errors import InputError
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Device = Annotated[str, typer.Option(help="auto, cpu or gpu.")]
+Limit = Annotated[str | None, typer.Option(help="For each device, such as 2GiB.")]
+Scheduler = Annotated[str | None, typer.Option(help="A running cluster's address.")]
+InProcess = Annotated[bool, typer.Option("--in-process", help="Start no cluster.")]
+CpuWorkers = Annotated[int | None, typer.Option(help="By default, enough for all cores.")]
+Gpus = Annotated[int | None, typer.Option(help="How many GPUs to use; by default all.")]
+
+
+def check_one_place(
+    in_process: bool, scheduler: str | None, cpu_workers: int | None, gpus: int | None
+) -> None:
+    if in_process + bool(scheduler) + (cpu_workers is not None or gpus is not None) > 1:
+        raise InputError("--in-process, --scheduler and the worker counts exclude each other")
+
+
+def embedded(device: str, cpu_workers: int | None, gpus: int | None) -> "hs.Cluster":
+    from hybridsched.runtime.hardware import find_gpus
+
+    if device == "gpu" and (problem := find_gpus().problem):
+        raise hs.DeviceError(f"no GPU is usable: {problem}")
+    return hs.Cluster(
+        0 if device == "gpu" and cpu_workers is None else cpu_workers,
+        0 if device == "cpu" and gpus is None else gpus,
+    )
