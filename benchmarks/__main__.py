@@ -6,10 +6,22 @@ import json
 import subprocess
 import sys
 import time
+import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks import blocks, cpu, factorisations, integrals, networks, overlap, routing
+from benchmarks import (
+    blocks,
+    cpu,
+    factorisations,
+    integrals,
+    mps,
+    mps_routing,
+    networks,
+    overlap,
+    routing,
+)
 from benchmarks.harness import Row, Skipped
 from hybridsched.model.units import format_bytes, format_seconds
 
@@ -20,6 +32,8 @@ BENCHMARKS = {
         *(cpu.cpu_only, cpu.small_call, cpu.import_time, integrals.integrals_on_dask),
         *(blocks.blocks_on_gpu, blocks.blocks_on_cpu, blocks.block_planning),
         factorisations.factorisations,
+        *(mps.tebd, mps.tebd_large, mps.tebd_length, mps.dmrg, mps.dmrg_on_cpu),
+        mps_routing.mps_routing,
     )
 }
 LINE = "{:<40} {:>9} {:>9} {:>9} {:>7} {:<10} {}"
@@ -34,7 +48,7 @@ def main() -> None:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     command = [sys.executable, "-m", "hybridsched", "calibrate", "--json"]
     record: dict[str, Any] = {"calibration": json.loads(subprocess.check_output(command))}
-    record |= {"rows": [], "skipped": {}}
+    record |= {"rows": [], "skipped": {}, "failed": {}}
     models = ", ".join(each["model"] for each in record["calibration"]["devices"].values())
     print(f"{models}; calibrated in {format_seconds(record['calibration']['seconds'])}")
     print(LINE.format("", "first", "ours", "peer", "figure", "verdict", "against"))
@@ -44,14 +58,31 @@ def main() -> None:
         try:
             for row in BENCHMARKS[name]():
                 print(_line(row), flush=True)
+                if row.notes:
+                    print(f"      {_notes(row.notes)}", flush=True)
                 summary = {"benchmark": name, "figure": row.figure, "verdict": row.verdict}
                 record["rows"].append(summary | dataclasses.asdict(row))
+                options.json.write_text(json.dumps(record, indent=1))
         except Skipped as reason:
             print(f"  skipped: {reason}")
             record["skipped"][name] = str(reason)
+        except Exception as error:  # the other benchmarks may still be sound
+            traceback.print_exc()
+            record["failed"][name] = f"{type(error).__name__}: {error}"
         print(f"  took {format_seconds(time.perf_counter() - start)}")
         options.json.write_text(json.dumps(record, indent=1))
     print(f"JSON is in {options.json}")
+    if record["failed"]:
+        sys.exit(f"FAILED, so their rows do not count: {', '.join(record['failed'])}")
+
+
+def _notes(notes: Mapping[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return f"({_notes(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "; ".join(f"{name}: {shown(value)}" for name, value in notes.items())
 
 
 def _line(row: Row) -> str:
