@@ -20,14 +20,14 @@ from hybridsched.model.blocks.rows import COUNT, LENGTH, PITCH, ROWS, Picks, Row
 from hybridsched.model.blocks.stacks import Floats
 
 _THREAD_BYTES = 2 * 8 * layout.GPU_LANE_DOUBLES  # of shared memory
-_STATIC_BYTES = 2048
+_STATIC_BYTES = 40  # for each thread too
 _COPY_THREADS, _COPIED_ELEMENTS, _MOST_SHARES = 256, 2048, 256
 _EVENNESS = 3  # no thread block should take more than this share of the launch's time
 
 
 def threads_on(card: Card) -> int:
     """In a thread block, whose registers must hold the longest row."""
-    fitting = (card.shared_bytes - _STATIC_BYTES) // _THREAD_BYTES
+    fitting = card.shared_bytes // (_THREAD_BYTES + _STATIC_BYTES)
     return min(1 << (fitting.bit_length() - 1), 512)
 
 
@@ -36,7 +36,8 @@ def _kernel(card: Card, parts: int, name: str) -> Any:
     constants = {key: value for key, value in vars(layout).items() if key.isupper()}
     constants |= {"PARTS": parts, "THREADS": threads_on(card)}
     lines = [f"#define {key} {value!r}" for key, value in constants.items()]
-    lines.append(files(__package__).joinpath("jacobi.cu").read_text(encoding="utf-8"))
+    names = ["boxes.cu", "jacobi.cu"] if name == "orthogonalise" else ["boxes.cu"]
+    lines += [files(__package__).joinpath(each).read_text(encoding="utf-8") for each in names]
     kernel = cupy.RawKernel("\n".join(lines), name, options=("--std=c++17",))
     if name == "orthogonalise":
         kernel.max_dynamic_shared_size_bytes = threads_on(card) * _THREAD_BYTES
