@@ -82,7 +82,9 @@ class Expansion:
         singles[abs(singles) <= _HERMITIAN * self._single_sizes] = 0
         pairs[abs(pairs) <= _HERMITIAN * self._pair_sizes] = 0
         singles[:, 0] = 2j * self._imaginary_constant
-        return self._culprit(singles, pairs) if singles.any() or pairs.any() else None
+        if not (singles.any() or pairs.any()):
+            return None
+        return self._culprit(singles, pairs, np.array([not x.has_adjoint for x in self._terms]))
 
     def bond_hamiltonians(self) -> list[Array]:
         """Neighbours keep their terms as written, since the split decides the Trotter error."""
@@ -123,17 +125,22 @@ class Expansion:
         pairs[:, 0] = pairs[:, :, 0] = 0
         return singles, pairs
 
-    def _culprit(self, singles: Array, pairs: Array) -> str:
-        """The first of the terms that contribute most to a part of the sum."""
+    def _culprit(self, singles: Array, pairs: Array, among: Array | bool = True) -> str:
+        """The term that best accounts for a part of the sum, at that part's first place."""
         left, right, (first, last) = self._left, self._right, self.places[self._index].T
-        size = max(abs(singles).max(), abs(pairs).max())
-        singles, pairs = singles.conj() / size, pairs.conj() / size
-        shares = (
-            np.einsum("tab,ta,tb->t", pairs[self._index], left, right)
-            + (singles[first] * left).sum(axis=1) * right[:, 0]
-            + (singles[last, 1:] * right[:, 1:]).sum(axis=1) * left[:, 0]
-        ).real
-        return self._terms[np.argmax(shares >= 0.999 * shares.max())].text
+        if pairs.any():
+            at = pairs.any(axis=(1, 2)).argmax()
+            direction = pairs[at].conj() / abs(pairs[at]).max()
+            shares = ((left @ direction) * right).sum(axis=1) * (self._index == at)
+        elif singles[:, 1:].any():
+            at = singles[:, 1:].any(axis=1).argmax()
+            direction = singles[at, 1:].conj() / abs(singles[at, 1:]).max()
+            shares = (left[:, 1:] @ direction) * right[:, 0] * (first == at)
+            shares += (right[:, 1:] @ direction) * left[:, 0] * (last == at)
+        else:
+            shares = left[:, 0] * right[:, 0] * singles[0, 0].conj() / abs(singles[0, 0])
+        misses = np.where(among & (shares.real > 0), abs(shares.real - shares.real.sum()), np.inf)
+        return self._terms[int(misses.argmin())].text
 
 
 def _cleaned(values: Array, sizes: Array) -> Array:

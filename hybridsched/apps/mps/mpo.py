@@ -48,7 +48,7 @@ def build_mpo(expansion: Expansion) -> list[hs.BlockTensor]:
 
 
 def _compress(before: _Channels, basis: Basis, rows: Array) -> tuple[Array, _Channels]:
-    """Rows are the open channels and then the site's matrices. Gives their share in each new one."""
+    """Rows are the open channels and then the site's matrices. Gives their shares in the new."""
     grades = [*before.grades, *zip(map(tuple, basis.charges.tolist()), basis.odd.tolist())]
     flat, groups = rows.reshape(len(rows), -1), dict[tuple[Charge, bool], list[int]]()
     for row in np.flatnonzero(flat.any(axis=1)).tolist():

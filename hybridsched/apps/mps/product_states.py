@@ -79,9 +79,9 @@ def _amplitudes(site: Site, state: Any) -> Array:
     vector = vector / abs(vector).max()
     vector[abs(vector) < 1e-15] = 0  # as in cos(pi / 2)
     if len(charges := np.unique(site.charges[vector != 0], axis=0)) > 1:
+        shown = " and ".join(map(show_charge, charges))
         raise InputError(
-            f"the vector is a superposition of the charges {' and '.join(map(show_charge, charges))}"
-            "; use sites that conserve less"
+            f"the vector is a superposition of the charges {shown}; use sites that conserve less"
         )
     if np.ptp(signs(site)[vector != 0]):
         raise InputError("the vector is a superposition of even and odd numbers of fermions")

@@ -149,11 +149,12 @@ class State:
 
     def fingerprint(self) -> str:
         """A digest of the sites, tensors and Schmidt values, wherever they lie."""
-        parts = [sites_digest(self.sites), *map(value_bytes, self.schmidt)]
-        for tensor in self.tensors:
+        parts = [sites_digest(self.sites)]
+        for tensor, values in zip(self.tensors, self.schmidt[1:]):
             blocks, leg = tensor.blocks(), tensor.legs[2]
             layout = repr((leg.charges.tolist(), leg.sizes.tolist(), list(blocks))).encode()
-            parts.append(digest(layout, *map(value_bytes, blocks.values())))
+            arrays = [values[leg.positions], *blocks.values()]
+            parts.append(digest(layout, *map(value_bytes, arrays)))
         return digest(*parts).hex()
 
     def to_dense(self) -> Array:
@@ -173,11 +174,11 @@ class State:
             right = np.tensordot(tensor.to_dense(), right, 1).reshape(tensor.shape[0], -1)
         return (left @ right).ravel()
 
-    def to_tenpy(self) -> Any:
-        """A finite `tenpy.networks.mps.MPS`, on TeNPy's own sites where ours are ready-made."""
+    def to_tenpy(self, sites: Sequence[Any] | None = None) -> Any:
+        """A finite TeNPy MPS, on the given TeNPy sites or on those that match ours."""
         from hybridsched.apps.mps.tenpy_states import to_tenpy
 
-        return to_tenpy(self)
+        return to_tenpy(self, sites)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz archive under exactly this name. `run` is not saved."""

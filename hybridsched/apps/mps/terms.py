@@ -3,7 +3,7 @@
 import cmath
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,7 @@ class Term:
     right: Array
     text: str
     """As the user wrote it."""
-
-    def adjoint(self) -> "Term":
-        matrices = self.left.conj().T, self.right.conj().T
-        return Term(self.coefficient.conjugate(), self.first, self.last, *matrices, self.text)
+    has_adjoint: bool = False
 
 
 def parse_term(
@@ -39,12 +36,16 @@ def parse_term(
     shown = [f"{op if isinstance(op, str) else 'matrix':.40}[{i!s:.20}]" for op, i in factors]
     text = f"{coefficient!s:.50} * {' '.join(shown)}" + " + h.c." * bool(hc)
     try:
+        factor = _coefficient(coefficient)
         places = [whole(i, "a site number", 0, len(sites) - 1) for _, i in factors]
         matrices = [sites[i].operator(op) for (op, _), i in zip(factors, places)]
-        term = _ordered(sites, _coefficient(coefficient), places, matrices, text)
+        term = _ordered(sites, factor, places, matrices, text)
     except InputError as error:
         raise InputError(f"the term {text}: {error}") from None
-    return [term, term.adjoint()] if hc else [term]
+    if not hc:
+        return [term]
+    term, left, right = replace(term, has_adjoint=True), term.left.conj().T, term.right.conj().T
+    return [term, replace(term, coefficient=term.coefficient.conjugate(), left=left, right=right)]
 
 
 def _coefficient(value: Any) -> complex:
@@ -75,6 +76,6 @@ def _ordered(
 def _parities(site: Site, matrix: Array) -> set[bool]:
     """For each non-zero part, whether it is odd."""
     if not site.odd:
-        return {False}
+        return {False} if matrix.any() else set()
     sign, (rows, columns) = signs(site), matrix.nonzero()
     return set((sign[rows] != sign[columns]).tolist())
