@@ -21,6 +21,7 @@ from hybridsched.runtime import placement
 from hybridsched.runtime.arrays import Resident, delivered, folded, is_cupy, on_host, reach
 from hybridsched.runtime.execution import Run, as_they_lie, load, new_output
 from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.meter import metered
 from hybridsched.runtime.request import Options, check_will_end
 from hybridsched.runtime.schedules import cut_schedule, in_quickest_layout, whole_schedules
 from hybridsched.scheduling.feedback import Chooser
@@ -173,7 +174,9 @@ class _Runner:
             arrays[i] = folded(arrays[i], axes)
         made = out if out is not None and self._result_home in (HOST, home) else self._new_output()
         arrays.append(made)
-        (self._run or self._load(arrays))(arrays, progress and self._counter(progress))
+        (self._run or metered("planning", self._load)(arrays))(
+            arrays, progress and self._counter(progress)
+        )
         return Resident(home, made) if self._stays else delivered(self._result_home, made, out)
 
     def _output_maker(self) -> Callable[[], Any]:

@@ -12,6 +12,7 @@ from hybridsched.model.subscripts import Subscripts
 from hybridsched.runtime.arrays import Blocked, Resident, as_operands, is_cupy, signature
 from hybridsched.runtime.call import Call
 from hybridsched.runtime.conversion import has_blocks, in_blocks
+from hybridsched.runtime.meter import metered
 from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.request import Options
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
 
 _ndarray = np.ndarray
-recent = Recent(512)
+recent = Recent(4096)
 
 
 def layout_of(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Hashable, ...]]:
@@ -48,7 +49,7 @@ def make_call(
     if has_blocks(operands):
         from hybridsched.runtime.blocks.call import BlockCall
 
-        return BlockCall(subscripts, operands, out, options, reused, exact)
+        return metered("planning", BlockCall)(subscripts, operands, out, options, reused, exact)
     expression = build_expression(subscripts, [each.shape for each in operands])
     return Call(expression, operands, out, options, reused=reused, exact=exact)
 

@@ -1,4 +1,4 @@
-"""Adds up the time for which a thread has waited for kernels, by kind of work."""
+"""Adds up the time that a thread has spent on planning, and waiting for each kind of kernel."""
 
 import threading
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Literal, ParamSpec, TypeVar
 
-Kind = Literal["contraction", "factorisation", "vectors"]
+Kind = Literal["contraction", "factorisation", "vectors", "planning"]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 

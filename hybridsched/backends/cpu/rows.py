@@ -1,5 +1,7 @@
 """Makes the rows of many matrices orthogonal on this process's cores."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,7 @@ from hybridsched.model.blocks.rows import (
 )
 from hybridsched.model.blocks.stacks import Floats
 
-_JACOBI_DOUBLES = 2**16  # a larger matrix leaves the second cache, and LAPACK is quicker
+_JACOBI_DOUBLES = 2**14  # beyond this, LAPACK's fewer operations outweigh its overheads
 _COPIED_DOUBLES, _ROTATED_DOUBLES = 2**14, 2**15  # what is worth a thread
 _FIELD = np.dtype(np.int64)
 
@@ -50,11 +52,17 @@ class CpuRows:
         table, head = self._rows.table, self.workspace[: self._rows.head]
         doubles = table[:, ROWS] * table[:, PITCH]
         is_rotated = table[:, COLUMNS] <= jacobi.MOST_COLUMNS
-        is_large = ~is_rotated | (doubles > _JACOBI_DOUBLES)
-        self._with_lapack(np.flatnonzero(is_large))
-        numbers = np.flatnonzero(is_rotated & (~is_large | (head[: len(table)] == UNSETTLED)))
-        work = int(doubles[numbers] @ table[numbers, ROWS]) // _ROTATED_DOUBLES
-        self._run(jacobi.orthogonalise, work, numbers, head, np.array([share]))
+        is_small, shares = is_rotated & (doubles <= _JACOBI_DOUBLES), np.array([share])
+        small, large = np.flatnonzero(is_small), np.flatnonzero(~is_small)
+        threads = int(doubles[small] @ table[small, ROWS]) // _ROTATED_DOUBLES
+        if not len(large):
+            self._run(jacobi.orthogonalise, threads, small, head, shares)
+            return self.mend()
+        fields, kernel = self._fields(small, head, shares), c_kernel(jacobi.orthogonalise, _FIELD)
+        entries = min(threads + 1, len(small), self._team.threads)
+        self._with_lapack(large, [partial(kernel, fields.ctypes.data)] * entries)
+        again = large[is_rotated[large] & (head[large] == UNSETTLED)]
+        self._run(jacobi.orthogonalise, len(again), again, head, shares)
         return self.mend()
 
     def mend(self) -> Floats:
@@ -70,18 +78,19 @@ class CpuRows:
         arrays = isometry, picks.factors, picks.rows, picks.scales, adjoint
         self._run(jacobi.scatter, self._rows.size // _COPIED_DOUBLES, picks.boxes, *arrays)
 
-    def _run(self, kernel: Any, threads: int, items: Ints, *arrays: Array) -> None:
+    def _fields(self, items: Ints, *arrays: Array) -> Ints:
         addresses = [x.ctypes.data for x in (self.workspace, self._rows.table, items, *arrays)]
-        fields = np.array([0, len(items), self._rows.parts, *addresses], _FIELD)
-        threads = min(threads, len(items))
+        return np.array([0, len(items), self._rows.parts, *addresses], _FIELD)
+
+    def _run(self, kernel: Any, threads: int, items: Ints, *arrays: Array) -> None:
+        fields, threads = self._fields(items, *arrays), min(threads, len(items))
         run_on_cores(c_kernel(kernel, _FIELD), fields.ctypes.data, threads, self._team)
 
-    def _with_lapack(self, numbers: Ints) -> None:
-        if len(numbers) == 1:
-            self._svd(numbers[0])
-        elif len(numbers):
-            with limited_blas(1):
-                self._team.run(self._svd, numbers.tolist())
+    def _with_lapack(self, numbers: Ints, others: Sequence[Callable[[], None]] = ()) -> None:
+        """A matrix that is alone gets BLAS's threads."""
+        jobs = [*[partial(self._svd, number) for number in numbers.tolist()], *others]
+        with limited_blas(1 if len(jobs) > 1 else self._team.threads):
+            self._team.run(lambda job: job(), jobs)
 
     def _weigh(self, number: int) -> float:
         view = self._rows.matrix(self.workspace, number)

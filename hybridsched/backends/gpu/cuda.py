@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from importlib.resources import files
 from typing import Any
 
 import cupy
@@ -63,6 +64,11 @@ class Card:
         kind, stream = runtime.memcpyHostToDevice, self.compute.stream.ptr
         runtime.memcpyAsync(address, host.ctypes.data, host.nbytes, kind, stream)
 
+    def read(self, address: int, host: Any) -> None:
+        """Queue a copy into a small array, after the kernels so far."""
+        kind, stream = runtime.memcpyDeviceToHost, self.compute.stream.ptr
+        runtime.memcpyAsync(host.ctypes.data, address, host.nbytes, kind, stream)
+
     def record(self, queue: Callable[[Lane], None]) -> Any:
         """A graph; None if another thread spoilt the capture, as a device-wide wait does."""
         lane = self.recording
@@ -117,6 +123,13 @@ class _Current:
     def __exit__(self, *_: object) -> None:
         if self._before != self._index:
             runtime.setDevice(self._before)
+
+
+def compile_kernel(name: str, macros: Mapping[str, object], sources: Sequence[str]) -> Any:
+    """From this package's files. CuPy compiles it at its first use, and keeps it on disk."""
+    lines = [f"#define {key} {value}" for key, value in macros.items()]
+    lines += [files(__package__).joinpath(each).read_text(encoding="utf-8") for each in sources]
+    return cupy.RawKernel("\n".join(lines), name, options=("--std=c++17",))
 
 
 def new_event(stream: Any) -> Any:

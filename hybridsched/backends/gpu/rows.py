@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 
-import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from hybridsched.backends.gpu.cuda import Card
+from hybridsched.backends.gpu.cuda import Card, compile_kernel
 from hybridsched.backends.gpu.engine import GpuEngine
 from hybridsched.backends.gpu.launching import KernelLaunch
 from hybridsched.backends.host_memory import Array
@@ -35,10 +33,8 @@ def threads_on(card: Card) -> int:
 def _kernel(card: Card, parts: int, name: str) -> Any:
     constants = {key: value for key, value in vars(layout).items() if key.isupper()}
     constants |= {"PARTS": parts, "THREADS": threads_on(card)}
-    lines = [f"#define {key} {value!r}" for key, value in constants.items()]
-    names = ["boxes.cu", "jacobi.cu"] if name == "orthogonalise" else ["boxes.cu"]
-    lines += [files(__package__).joinpath(each).read_text(encoding="utf-8") for each in names]
-    kernel = cupy.RawKernel("\n".join(lines), name, options=("--std=c++17",))
+    sources = ["boxes.cu", "jacobi.cu"] if name == "orthogonalise" else ["boxes.cu"]
+    kernel = compile_kernel(name, constants, sources)
     if name == "orthogonalise":
         kernel.max_dynamic_shared_size_bytes = threads_on(card) * _THREAD_BYTES
     return kernel
@@ -48,7 +44,7 @@ class GpuRows:
     """The workspace of some `Rows`. Each method has ended on the GPU when it returns."""
 
     def __init__(self, rows: Rows, engine: GpuEngine) -> None:
-        self._rows, self._engine, self._card = rows, engine, engine.card
+        self._rows, self._card = rows, engine.card
         self.workspace = engine.empty((rows.size,), np.dtype(float))
 
     def gather(self, tensor: Any, boxes: Ints, factors: Floats) -> None:
@@ -59,12 +55,11 @@ class GpuRows:
 
     def orthogonalise(self, share: float) -> Floats:
         """Gives the workspace's head."""
-        rows, threads = self._rows, threads_on(self._card)
+        rows, threads, head = self._rows, threads_on(self._card), np.empty(self._rows.head)
         seats = _seats(rows, threads, self._card.multiprocessors)
         tables = [seats, np.array([share]), np.zeros(len(rows.table) + 1, np.int64)]
-        self._launch("orthogonalise", (len(seats), threads, threads * _THREAD_BYTES), tables, [])
-        head = np.empty(rows.head)
-        self._engine.download(self.workspace[: rows.head], head)
+        shape = len(seats), threads, threads * _THREAD_BYTES
+        self._launch("orthogonalise", shape, tables, [], head)
         return head
 
     def scatter(self, picks: Picks, isometry: Any, adjoint: Any) -> None:
@@ -78,7 +73,12 @@ class GpuRows:
         self._launch(name, (len(boxes) * shares, _COPY_THREADS, 0), [boxes, *tables], rest)
 
     def _launch(
-        self, name: str, shape: tuple[int, int, int], tables: Sequence[Array], rest: Sequence[int]
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        tables: Sequence[Array],
+        rest: Sequence[int],
+        head: Floats | None = None,
     ) -> None:
         """A kernel takes the workspace, the matrices, its own tables and then the `rest`."""
         card, starts, tables = self._card, [0], [self._rows.table, *tables]
@@ -95,10 +95,13 @@ class GpuRows:
                 card.write(memory.ptr, packed)
                 if shape[0]:
                     KernelLaunch(function, *shape, arguments, False)(card.compute.stream.ptr)
+                if head is not None:
+                    card.read(self.workspace.data.ptr, head)
             finally:
                 card.compute.stream.synchronize()
 
 
+@functools.lru_cache(maxsize=1024)
 def _seats(rows: Rows, threads: int, multiprocessors: int) -> Ints:
     """A team must fit the card at once, and is kept to half of it in case some is withheld."""
     n, lanes = rows.table[:, ROWS], gpu_lanes(rows.table[:, PITCH])

@@ -4,7 +4,7 @@ import numpy as np
 
 from hybridsched.model.blocks.charges import Ints
 from hybridsched.model.blocks.legs import starts_of
-from hybridsched.model.blocks.matrices import Matrices
+from hybridsched.model.blocks.matrices import Kept, Matrices
 from hybridsched.model.blocks.rows import (
     ACROSS,
     BLOCK,
@@ -27,10 +27,20 @@ class Boxes:
     """A row runs along the isometry's side: it is a matrix's column if that `is_left`.
 
     Factors for gathering belong to the tensor's outermost leg on the other side, sector by sector.
+    Matrices with one value of the charge of number `kind` make a group. In a loop sizes often
+    repeat, so the last results are kept.
     """
 
-    def __init__(self, structure: Structure, matrices: Matrices, is_left: bool) -> None:
+    def __init__(self, structure: Structure, left_axes: int, is_left: bool, kind: int | None):
+        self._matrices = matrices = Matrices([structure], [left_axes], False)
         self._is_left, self._count = is_left, len(matrices.ranks)
+        self.group, self.groups = np.zeros(self._count, np.int64), 1
+        if kind is not None:
+            values, self.group = np.unique(matrices.charges(0)[:, kind], return_inverse=True)
+            self.groups = len(values)
+        self._gathered: tuple[bytes, Rows, Ints] | None = None
+        self._scattered: tuple[tuple[Rows, bytes], Ints] | None = None
+        self._made: tuple[bytes, Structure] | None = None
         sides = matrices.left, matrices.right
         self._along, down = sides if is_left else sides[::-1]
         self.n, self.m = down.extents, self._along.extents
@@ -47,14 +57,39 @@ class Boxes:
         table[:, ACROSS] = table[:, COUNT] if is_left else 1
         self._first_rows = down.offsets[down.of_block]
 
-    def gathering(self, rows: Rows) -> Ints:
-        table, wanted = self._within(self._table, rows)
-        table[:, CORNER] += self._first_rows[wanted] * rows.table[table[:, MATRIX], PITCH]
-        return table
+    @property
+    def nbytes(self) -> int:
+        """Roughly, with what it keeps."""
+        return 6 * self._table.nbytes
 
-    def scattering(self, rows: Rows, kept: Ints, firsts: Ints) -> Ints:
-        """For each matrix, how many rows are `kept`, and where their numbers are listed."""
-        bands = self._along
+    def gathering(self, members: Ints, parts: int) -> tuple[Rows, Ints]:
+        if (
+            (last := self._gathered) is None
+            or last[0] != members.tobytes()
+            or last[1].parts != parts
+        ):
+            rows = Rows(members, self.n, self.m, parts)
+            table, wanted = self._within(self._table, rows)
+            table[:, CORNER] += self._first_rows[wanted] * rows.table[table[:, MATRIX], PITCH]
+            last = self._gathered = members.tobytes(), rows, table
+        return last[1:]
+
+    def isometry(self, kept: Ints) -> Structure:
+        """With so many rows of each matrix."""
+        if (last := self._made) is None or last[0] != kept.tobytes():
+            matrices, chosen = self._matrices, Kept(kept, np.zeros_like(kept))
+            factors = matrices.left_factors if self._is_left else matrices.right_factors
+            last = self._made = kept.tobytes(), factors(matrices.new_legs(chosen), chosen)[0]
+        return last[1]
+
+    def scattering(self, rows: Rows, kept: Ints) -> Ints:
+        """Each matrix's rows are listed after all those of the matrices before it."""
+        if (last := self._scattered) is None or last[0] != (rows, kept.tobytes()):
+            last = self._scattered = (rows, kept.tobytes()), self._scattering(rows, kept)
+        return last[1]
+
+    def _scattering(self, rows: Rows, kept: Ints) -> Ints:
+        bands, firsts = self._along, starts_of(self.n)
         table = np.empty((len(bands.matrix), BOX_FIELDS), np.int64)
         table[:, COUNT], table[:, LENGTH] = kept[bands.matrix], bands.sizes
         table[:, BLOCK] = starts_of(table[:, COUNT] * bands.sizes)[:-1]

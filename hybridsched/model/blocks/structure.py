@@ -1,7 +1,7 @@
 """Which blocks a tensor has, and where they lie in its one flat buffer."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -138,8 +138,23 @@ def allowed_sectors(legs: Sequence[Leg], total: tuple[int, ...]) -> Ints:
 
 
 def with_all_blocks(structure: Structure) -> Structure:
+    """The structure itself if it has them."""
     legs, total = structure.legs, structure.total
-    return Structure(legs, total, allowed_sectors(legs, total))
+    charges = tuple([(leg.charges.tobytes(), len(leg.sizes), leg.direction) for leg in legs])
+    sectors = _allowed_for(charges, structure.modulus, total)
+    return structure if len(sectors) == len(structure.sectors) else Structure(legs, total, sectors)
+
+
+@lru_cache(maxsize=2048)
+def _allowed_for(
+    legs: tuple[tuple[bytes, int, int], ...], modulus: Modulus, total: tuple[int, ...]
+) -> Ints:
+    """Each leg is its charges, its count of sectors and its direction."""
+    made = [
+        Leg(np.frombuffer(data, np.int64).reshape(n, len(modulus)), [1] * n, sign or 1, modulus)
+        for data, n, sign in legs
+    ]
+    return allowed_sectors(made, total)
 
 
 def distinct_rows(rows: Ints) -> tuple[Ints, Ints]:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridsched.model.blocks.charges import Ints
-from hybridsched.model.blocks.moves import expand
+from hybridsched.model.blocks.stacks import Floats
+from hybridsched.model.compiled import compiled
 
 
 @dataclass(frozen=True)
@@ -15,26 +16,48 @@ class Truncation:
     max_bond: int | None = None
     cutoff: float | None = None
 
-    def select(self, magnitudes: NDArray[Any], counts: Ints, power: int) -> tuple[Ints, Ints]:
-        """A mask of the values that stay, and each tensor's discarded share of the weight.
+    def select(
+        self, magnitudes: NDArray[Any], owners: Ints, count: int, power: int
+    ) -> tuple[Ints, Floats]:
+        """A mask of the values that stay, and the discarded share of the weight for each owner.
 
-        The tensors' magnitudes lie end to end, and each weighs its `power`. Of equal ones the
-        earlier stays.
+        Each magnitude weighs its `power`. Of equal ones the earlier stays.
         """
-        if self.cutoff is None and (self.max_bond is None or self.max_bond >= counts.max()):
-            return np.ones(len(magnitudes), bool), np.zeros(len(counts))
-        tensor, column = expand(np.zeros_like(counts), counts)
-        table = np.zeros((len(counts), counts.max() + 1))
-        table[tensor, column] = magnitudes
-        order = np.argsort(-table, axis=1, kind="stable")
-        table = np.take_along_axis(table, order, axis=1)
-        with np.errstate(under="ignore"):
-            weights = (table / np.where(table[:, :1] > 0, table[:, :1], 1)) ** power
-            # Summed from the small end, so that a tail of 1e-30 is not lost in the total.
-            tails = np.cumsum(weights[:, ::-1], axis=1)[:, ::-1]
-            tails = tails / np.maximum(tails[:, :1], 1)
-        kept = counts if self.cutoff is None else (tails > self.cutoff).sum(axis=1)
-        kept = np.minimum(kept, min(self.max_bond or table.size, table.size)).clip(1, counts)
-        stays = np.empty(table.shape, bool)
-        np.put_along_axis(stays, order, np.arange(table.shape[1]) < kept[:, None], axis=1)
-        return stays[tensor, column], tails[np.arange(len(counts)), kept]
+        stays, sums = np.ones(len(magnitudes), bool), np.zeros((4, count))
+        if self.cutoff is not None or self.max_bond is not None:
+            most = min(self.max_bond or len(stays), len(stays))
+            order = np.argsort(-magnitudes, kind="stable")
+            cutoff = -1.0 if self.cutoff is None else self.cutoff
+            _drop(magnitudes, owners, order, power == 2, most, cutoff, sums, stays)
+        return stays, sums[0]
+
+
+@compiled
+def _drop(
+    magnitudes: Floats,
+    owners: Ints,
+    order: Ints,
+    is_squared: bool,
+    max_bond: int,
+    cutoff: float,
+    sums: Floats,
+    stays: Ints,
+) -> None:
+    """From the small end, so that a tail of 1e-30 is not lost in the total."""
+    dropped, largest, totals, counts = sums[0], sums[1], sums[2], sums[3]
+    for i in range(len(order)):
+        largest[owners[i]] = max(largest[owners[i]], magnitudes[i])
+        counts[owners[i]] += 1
+    for is_summed in (False, True):
+        for at in range(len(order) - 1, -1, -1):
+            i = order[at]
+            owner = owners[i]
+            weight = magnitudes[i] / largest[owner] if magnitudes[i] else 0.0
+            weight *= weight if is_squared else 1.0
+            if not is_summed:
+                totals[owner] += weight
+                continue
+            tail = dropped[owner] + weight / max(totals[owner], 1.0)
+            if counts[owner] > max_bond or (counts[owner] > 1 and tail <= cutoff):
+                dropped[owner], stays[i] = tail, False
+                counts[owner] -= 1

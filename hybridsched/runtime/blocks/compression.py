@@ -10,10 +10,10 @@ from hybridsched.errors import InputError
 from hybridsched.model.blocks.boxes import Boxes
 from hybridsched.model.blocks.charges import Ints
 from hybridsched.model.blocks.legs import Leg, starts_of
-from hybridsched.model.blocks.matrices import Kept, Matrices
 from hybridsched.model.blocks.stacks import Floats
 from hybridsched.model.blocks.truncation import Truncation
 from hybridsched.model.subscripts import Subscripts
+from hybridsched.model.units import MIB
 from hybridsched.runtime.arrays import Resident, as_operand, homes, on_host
 from hybridsched.runtime.blocks import flat
 from hybridsched.runtime.blocks.factorisations import (
@@ -26,10 +26,13 @@ from hybridsched.runtime.blocks.factorisations import (
 from hybridsched.runtime.blocks.rotating import Rotating
 from hybridsched.runtime.blocks.tensor import BlockTensor
 from hybridsched.runtime.calls import contract_with
+from hybridsched.runtime.meter import metered
+from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.request import Options, parse_options
 
 _SAFE_WEIGHTS = 1e-60, 1e60
 _IGNORED_SHARE, _BELOW_CUTOFF = 1e-50, 1e-9  # rows this light are not worth a rotation
+_layouts = Recent(2048, 64 * MIB)
 
 
 def compress(
@@ -63,19 +66,23 @@ def compress(
     given, is_left = checked_input("svd", t, left_axes, "the tensor"), isometry == "left"
     tensor = given.tensor.astype(np.promote_types(given.tensor.dtype, float))
     structure, left_axes = tensor._structure, given.left_axes
-    matrices = Matrices([structure], [left_axes], False)
-    group = _groups(matrices.charges(0), groups)
-    boxes = Boxes(structure, matrices, is_left)
+    if groups is not None and not (is_integer(groups) and 0 <= groups < len(tensor.total)):
+        raise InputError(
+            f"groups is the number of a kind of charge, of which the tensor has "
+            f"{len(tensor.total)}, not {groups!r:.80}"
+        )
+    if (boxes := _layouts.get(key := (structure.key, left_axes, is_left, groups))) is None:
+        boxes = metered("planning", Boxes)(structure, left_axes, is_left, groups)
+        _layouts.remember(key, boxes, boxes.nbytes)
+    group = boxes.group
     factors = _factors(weights, structure.legs[-1 if is_left else 0])
     run, scale = _rotated(replace(given, tensor=tensor), boxes, factors, truncation, options)
-    kept, values, discarded = _selected(run, group, truncation)
+    kept, values, discarded = _selected(run, boxes, truncation)
     of_value = np.repeat(group, kept)
     norms = np.sqrt(np.bincount(of_value, values**2, len(discarded)))
     norms = np.where(norms > 0, norms, 1)
     values = values / norms[of_value] if normalise else values * scale
-    chosen = Kept(kept, np.zeros_like(kept))
-    factor = matrices.left_factors if is_left else matrices.right_factors
-    (made,) = factor(matrices.new_legs(chosen), chosen)
+    made = metered("planning", boxes.isometry)(kept)
     scales = 1 / (norms[group] * scale) if normalise else np.ones(len(group))
     vectors, conjugates = run.vectors(kept, scales, made.size)
     basis = BlockTensor._make(made, flat.like(vectors, [tensor._data]))
@@ -112,27 +119,13 @@ def _rotated(
     return Rotating(boxes, tensor._data, factors / scale, share, options), scale
 
 
-def _selected(run: Rotating, group: Ints, truncation: Truncation) -> tuple[Ints, Floats, Floats]:
+def _selected(run: Rotating, boxes: Boxes, truncation: Truncation) -> tuple[Ints, Floats, Floats]:
     """How many values each matrix keeps, those values, and what each group discards."""
-    if not len(run.weights):
-        return np.zeros(len(group), np.int64), np.zeros(0), np.zeros(group.max(initial=-1) + 1)
-    of_row = np.repeat(group, np.diff(run.firsts))
-    order = np.argsort(of_row, kind="stable") if (np.diff(group) < 0).any() else slice(None)
-    counts, stays = np.bincount(of_row, minlength=group.max() + 1), np.empty(len(of_row), bool)
-    stays[order], discarded = truncation.select(run.weights[order], counts, 1)
+    owners = np.repeat(boxes.group, boxes.n)
+    stays, discarded = truncation.select(run.weights, owners, boxes.groups, 1)
     stays &= run.weights > 0
-    return np.diff(starts_of(stays)[run.firsts]), np.sqrt(run.weights[stays]), discarded
-
-
-def _groups(charges: Ints, kind: Any) -> Ints:
-    if kind is None:
-        return np.zeros(len(charges), np.int64)
-    if not (is_integer(kind) and 0 <= kind < charges.shape[1]):
-        raise InputError(
-            f"groups is the number of a kind of charge, of which the tensor has "
-            f"{charges.shape[1]}, not {kind!r:.80}"
-        )
-    return np.unique(charges[:, kind], return_inverse=True)[1]
+    before = starts_of(stays)[run.firsts]
+    return before[1:] - before[:-1], np.sqrt(run.weights[stays]), discarded
 
 
 def _factors(weights: Any, leg: Leg) -> Floats:

@@ -132,8 +132,8 @@ def _truncated(
 ) -> tuple[Kept, list[Any], list[float]]:
     """Also each tensor's remaining values and discarded weight."""
     starts = starts_of(matrices.ranks)
-    counts = np.diff(starts[matrices.firsts])
-    stays, discarded = truncation.select(np.abs(values), counts, 2 if kind == "svd" else 1)
+    owners, count = np.repeat(matrices.tensor, matrices.ranks), len(matrices.firsts) - 1
+    stays, discarded = truncation.select(np.abs(values), owners, count, 2 if kind == "svd" else 1)
     # The largest singular values lead, as do the negative eigenvalues; the positive ones trail.
     leads = stays if kind == "svd" else stays & (values < 0)
     before = starts_of(stays)[starts]

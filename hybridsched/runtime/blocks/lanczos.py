@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from hybridsched.backends.cpu import krylov
+from hybridsched.cost.operation import HOST
 from hybridsched.errors import InputError
 from hybridsched.model.blocks import moves
 from hybridsched.model.blocks.structure import Structure, with_all_blocks
@@ -14,9 +16,12 @@ from hybridsched.runtime.arrays import Resident
 from hybridsched.runtime.blocks import flat
 from hybridsched.runtime.blocks.factorisations import is_integer
 from hybridsched.runtime.blocks.tensor import BlockTensor
+from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.meter import metered
 
-_FIRST_ROOM = 8
+_FIRST_ROOM = 20
+_ROUNDINGS = 8  # no residual is worth asking for below this many
+_EXHAUSTED = 0.01  # of a rounding: a product that adds less has met an invariant subspace
 
 
 def lanczos(
@@ -27,105 +32,92 @@ def lanczos(
 ) -> tuple[float, BlockTensor, float]:
     """`value, vector, residual` after at most `steps` products with a Hermitian operator.
 
-    It stops early once the residual's norm is within `tolerance` or rounding. The operator gets
+    It stops early once the residual's norm is within a `tolerance` above 0. The operator gets
     resident tensors with every block that the legs of `start` allow, so that one plan serves all
     steps, and must keep those legs. The vector has norm 1 and is resident.
     """
     if not isinstance(start, BlockTensor):
         raise InputError(f"the start must be a BlockTensor, not {type(start).__name__}")
-    if not (is_integer(steps) and steps >= 1):
-        raise InputError(f"steps must be an integer from 1, not {steps!r:.80}")
+    if not (is_integer(steps) and 1 <= steps <= krylov.MOST_ROWS):
+        raise InputError(
+            f"steps must be an integer from 1 to {krylov.MOST_ROWS}, not {steps!r:.80}"
+        )
     if not (isinstance(tolerance, numbers.Real) and float(tolerance) >= 0):
         raise InputError(f"tolerance must be a number from 0, not {tolerance!r:.80}")
     structure = with_all_blocks(start._structure)
-    data = _widened(start, structure)
-    basis = _Basis(data, flat.home_of([data]), steps)
-    matrix = np.zeros((0, 0))
-    for step in range(steps):
+    basis = _Basis(structure.size, steps + 1)
+    if not 0 < (norm := basis.append(_widened(start, structure))[1]) < math.inf:
+        raise InputError(f"the start must be finite and not zero, but its norm is {norm}")
+    diagonal: list[float] = []
+    lengths: list[float] = []
+    for _ in range(steps):
         made = operator(BlockTensor._make(structure, basis.last()))
         if not isinstance(made, BlockTensor) or (made.legs, made.total) != (
             start.legs,
             start.total,
         ):
             raise InputError(f"the operator must keep the legs and total of {start}, not {made}")
-        diagonal, length = metered("vectors", basis.extend)(_widened(made, structure))
-        if not math.isfinite(abs(diagonal) + length):
+        overlap, length = basis.append(_widened(made, structure))
+        if not math.isfinite(overlap + length):
             raise InputError("the operator's result holds NaN or infinity")
-        matrix, before = np.zeros((step + 2, step + 2)), matrix
-        matrix[: len(before), : len(before)] = before
-        matrix[step : step + 2, step] = diagonal, length
-        values, vectors = np.linalg.eigh(matrix[:-1, :-1])
-        rounding = 8 * np.finfo(made.dtype).eps * max(-values[0], values[-1])
-        residual = length * abs(vectors[-1, 0])
-        if (tolerance and residual <= max(tolerance, rounding)) or length <= rounding:
+        diagonal, lengths = [*diagonal, overlap], [*lengths, length]
+        rounding = float(np.finfo(made.dtype).eps) * (max(map(abs, diagonal)) + max(lengths))
+        if length <= _EXHAUSTED * rounding:
             break
-    vector = metered("vectors", basis.combination)(vectors[:, 0] * np.copysign(1, vectors[0, 0]))
-    return float(values[0]), BlockTensor._make(structure, vector), float(residual)
+        if tolerance and _lowest(diagonal, lengths)[2] <= max(tolerance, _ROUNDINGS * rounding):
+            break
+    value, weights, residual = _lowest(diagonal, lengths)
+    return value, BlockTensor._make(structure, basis.combination(weights)), residual
+
+
+def _lowest(diagonal: list[float], lengths: list[float]) -> tuple[float, Any, float]:
+    matrix = np.zeros((count := len(diagonal), count))
+    matrix.flat[:: count + 1], matrix.flat[count :: count + 1] = diagonal, lengths[:-1]
+    values, vectors = np.linalg.eigh(matrix)
+    weights = vectors[:, 0] if vectors[0, 0] >= 0 else -vectors[:, 0]
+    return float(values[0]), weights, float(lengths[-1] * abs(weights[-1]))
 
 
 class _Basis:
     """Orthonormal rows of one array, which follows the operator's results to their device."""
 
-    def __init__(self, start: flat.Flat, home: str, most: int) -> None:
-        self._home, self._count, self._most = home, 0, most
-        self._rows = flat.empty(home, 0, start.dtype).reshape(0, start.size)
-        self._next = flat.array_in(start, home)
-        with flat.computing(home):
-            self._length = _length(self._next)
-        if not 0 < self._length < math.inf:
-            raise InputError(
-                f"the start must be finite and not zero, but its norm is {self._length}"
-            )
+    def __init__(self, size: int, most: int) -> None:
+        self._home, self._count, self._most = HOST, 0, most
+        self._rows: Any = np.empty((0, size), np.float32)
 
     def last(self) -> Resident:
-        """Takes in the newest vector."""
-        if self._count == len(self._rows):
-            self._resettle(
-                self._home, self._rows.dtype, min(4 * self._count or _FIRST_ROOM, self._most)
-            )
-        row = self._rows[self._count]
-        with flat.computing(self._home):
-            np.multiply(self._next, 1 / self._length, out=row)
+        return Resident(self._home, self._rows[self._count - 1])
+
+    def append(self, vector: flat.Flat) -> tuple[float, float]:
+        home, dtype = flat.home_of([vector]), np.result_type(vector.dtype, self._rows.dtype)
+        if (home, dtype) != (self._home, self._rows.dtype) or self._count == len(self._rows):
+            self._resettle(home, dtype)
+        if vector.dtype != dtype:
+            vector = flat.apply(lambda x: x.astype(dtype), vector)
         self._count += 1
-        return Resident(self._home, row)
-
-    def extend(self, product: flat.Flat) -> tuple[float, float]:
-        """The product's overlap with the last row, and the norm of what is new in it.
-
-        The rows that it should overlap go first, and then all: one pass would let errors grow.
-        """
-        home, dtype = flat.home_of([product]), np.result_type(product.dtype, self._rows.dtype)
-        if (home, dtype) != (self._home, self._rows.dtype):
-            self._resettle(home, dtype, len(self._rows))
-        vector, rows = flat.array_in(product, home), self._rows[: self._count]
-        with flat.computing(home):
-            overlaps = _overlaps(rows[-2:], vector)
-            vector = vector - overlaps @ rows[-2:]
-            vector -= _overlaps(rows, vector) @ rows
-            self._next, self._length = vector, _length(vector)
-            return overlaps[-1].item().real, self._length
+        return self._run("append", self._count - 1, flat.array_in(vector, home))
 
     def combination(self, weights: Any) -> Resident:
-        there = flat.array_in(weights.astype(self._rows.dtype), self._home)
-        with flat.computing(self._home):
-            return Resident(self._home, there @ self._rows[: self._count])
+        out = flat.empty(self._home, self._rows.shape[1], self._rows.dtype)
+        self._run("combine", weights, out)
+        return Resident(self._home, out)
 
-    def _resettle(self, home: str, dtype: Any, room: int) -> None:
-        size, old = self._rows.shape[1], self._rows[: self._count]
-        if home != self._home:
-            old = flat.array_in(Resident(self._home, old), home)
+    def _run(self, name: str, *arguments: Any) -> Any:
+        if self._home == HOST:
+            return metered("vectors", getattr(krylov, name))(self._rows, *arguments)
+        from hybridsched.backends.gpu import krylov as on_gpu
+
+        card = this_machine().gpu(self._home).card
+        return metered("vectors", getattr(on_gpu, name))(card, self._rows, *arguments)
+
+    def _resettle(self, home: str, dtype: Any) -> None:
+        size, old = self._rows.shape[1], Resident(self._home, self._rows[: self._count])
+        room = min(max(2 * self._count, _FIRST_ROOM), self._most)
         self._home, self._rows = home, flat.empty(home, room * size, dtype).reshape(room, size)
         if self._count:
+            rows = flat.array_in(old, home)
             with flat.computing(home):
-                self._rows[: self._count] = old
-
-
-def _overlaps(rows: Any, vector: Any) -> Any:
-    return (rows @ vector.conj()).conj() if rows.dtype.kind == "c" else rows @ vector
-
-
-def _length(vector: Any) -> float:
-    return math.sqrt(abs(_overlaps(vector[None], vector).item()))
+                self._rows[: self._count] = rows
 
 
 def _widened(tensor: BlockTensor, structure: Structure) -> flat.Flat:

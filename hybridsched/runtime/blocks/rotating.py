@@ -37,8 +37,8 @@ _SHARE_OF_FREE = 0.4  # the factors need room too
 class _Part:
     """The matrices that are in one workspace at one time."""
 
-    rows: Rows
     home: str
+    rows: Rows
     boxes: Ints
     held: Any = None
 
@@ -75,7 +75,7 @@ class Rotating:
             _moved(held, part.rows, self._home).scatter(picks, made, adjoint)
 
         for part in (each for queue in self._queues for each in queue):
-            table = self._boxes.scattering(part.rows, kept, self.firsts)
+            table = metered("planning", self._boxes.scattering)(part.rows, kept)
             picks = Picks(table, self._order, factors, scales[part.rows.members])
             metered("factorisation", scatter)(part, picks)
         return made, adjoint
@@ -123,13 +123,13 @@ class Rotating:
                     f"a matrix of {n:,} by {m:,} needs {nbytes[low]:,} bytes to be compressed, "
                     f"but {home} allows {int(room):,}"
                 )
-            rows = Rows(members[low:high], self._boxes.n, self._boxes.m, self._doubles)
-            parts.append(_Part(rows, home, self._boxes.gathering(rows)))
+            gathering = metered("planning", self._boxes.gathering)
+            parts.append(_Part(home, *gathering(members[low:high], self._doubles)))
             low = high
         return parts
 
     def _copying_home(self) -> str:
-        """Where blocks are copied to and from workspaces: on the GPU if it holds or may hold them."""
+        """Where blocks meet the workspaces: on the GPU if it holds them or may."""
         gpu, nbytes = self._queues[0][0].home if self._queues else HOST, self._data.nbytes
         if gpu == HOST or gpu in homes(self._data):
             return gpu
