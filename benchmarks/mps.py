@@ -117,11 +117,7 @@ def _sweeps(bond: int, device: str, target: Target) -> Iterator[Row]:
 def _sweep(
     case: str, model: Any, terms: Any, bond: int, device: str, target: Target
 ) -> Iterator[Row]:
-    """Both sides start from one canonical state, and build their environments in the timed part.
-
-    That form lacks the weightless vectors near the ends, which the first half sweep brings back.
-    Our later sweeps start with them, and so do a little more work than TeNPy's.
-    """
+    """Both sides start from one canonical state, and build their environments in the timed part."""
     rough, energies = saturated_ground_state(model, bond, device), []
     start = mps.State(rough.sites, rough.tensors, rough.schmidt)
 

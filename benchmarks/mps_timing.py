@@ -89,7 +89,7 @@ def _record_bond(sweep: mps.Sweep) -> None:
 
 
 def _bond(state: Any) -> int:
-    """Reading a DMRG state's `bonds` would make it canonical, which drops weightless vectors."""
+    """Reading a DMRG state's `bonds` would first make it canonical, which takes about a sweep."""
     return state.run.records[-1] if state.run.records else max(state.bonds)
 
 

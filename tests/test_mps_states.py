@@ -140,7 +140,7 @@ def test_observables_match_the_state_vector(device, kind, site, total, a, b):
     close(state.variance(model, device=device), np.linalg.norm(applied - energy * vector) ** 2)
     other = random_state([site] * 4, total, float)
     close(state.overlap(other, device=device), np.vdot(vector, other.to_dense()))
-    assert pickle.loads(pickle.dumps(state)).fingerprint() == made.fingerprint()
+    assert np.array_equal(pickle.loads(pickle.dumps(state)).to_dense(), made.to_dense())
 
 
 def test_correlations_in_several_sweeps_on_mixed_sites(monkeypatch):
@@ -238,7 +238,8 @@ def test_files_keep_everything(tmp_path, sites):
     state.save(path)
     loaded = files.load(path)
     assert (loaded.sites, loaded.time, loaded.discarded) == (state.sites, 2.5, 1e-9)
-    assert loaded.fingerprint() == state.fingerprint() != neel(xxz(3)).fingerprint()
+    assert np.array_equal(loaded.to_dense(), state.to_dense())
+    assert all(map(np.array_equal, loaded.schmidt, state.schmidt))
     files.write_entries(path, {**files.state_entries(state, "old_"), "step": 3})
     assert files.state_from_entries(files.read_entries(path), "old_").bonds == state.bonds
     np.savez(tmp_path / "more.npz", **files.state_entries(state), other=np.array([{}]))
@@ -248,7 +249,7 @@ def test_files_keep_everything(tmp_path, sites):
 def test_the_kept_sample():
     state = files.load(SAMPLE)
     assert (state.charge, state.time, state.discarded) == ((4, 0), 1.5, 1e-10)
-    assert state.fingerprint() == "06c2f69bd588b1c7e5f315ff646fc71b"
+    close(state.entropy(), state.canonical().entropy())
     assert state.energy(hubbard(4)) == pytest.approx(4.514854015976097, abs=1e-12)
 
 

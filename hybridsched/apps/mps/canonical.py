@@ -8,30 +8,30 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
+from hybridsched.apps.mps.devices import Devices, bond_work
 from hybridsched.apps.mps.sites import Array
 from hybridsched.errors import InputError
 
-_NEGLIGIBLE_WEIGHT = 1e-30
-
 
 def canonical_form(
-    tensors: Sequence[hs.BlockTensor], *, device: str = "auto"
+    tensors: Sequence[hs.BlockTensor], device: str = "auto", memory_limit: int | str | None = None
 ) -> tuple[list[hs.BlockTensor], list[Array]]:
     """Right-canonical tensors and Schmidt values of the same state, normalised, with its phase."""
     chain = check_chain(tensors)
-    isometries, centre = [], _normalised(chain[0], 0)
+    devices = Devices("canonical form", device, memory_limit, 2 * len(chain))
+    isometries, centre = [], _normalised(hs.put(chain[0]), 0)
     for i, tensor in enumerate(chain[1:], 1):
-        q, r = hs.qr(centre, left_axes=2, device=device)
-        isometries.append(q)
-        joined = hs.contract("ab,bsc->asc", r, _normalised(tensor, i), device=device)
-        centre = _normalised(joined, i)
+        with devices.step(bond_work(tensor.legs[0], tensor.shape[1])):
+            isometry, _, rest, _ = devices.compress(centre, 2, isometry="left")
+            centre = _normalised(devices.contract("ab,bsc->asc", rest, _normalised(tensor, i)), i)
+        isometries.append(isometry)
     result, schmidt = [], [np.ones(1)]
     while isometries:
-        u, s, vh, _ = hs.svd(centre, left_axes=1, cutoff=_NEGLIGIBLE_WEIGHT, device=device)
-        result.append(vh)
-        schmidt.append(s / np.linalg.norm(s))
-        weighted = u.scale_axis(schmidt[-1], 1)
-        centre = hs.contract("asb,bc->asc", isometries.pop(), weighted, device=device)
+        with devices.step(bond_work(centre.legs[0], centre.shape[1])):
+            rest, values, isometry, _ = devices.compress(centre, 1, normalise=True)
+            centre = devices.contract("asb,bc->asc", isometries.pop(), rest)
+        result.append(isometry)
+        schmidt.append(values)
     return [centre, *result[::-1]], [np.ones(1), *schmidt[::-1]]
 
 

@@ -37,7 +37,10 @@ class Checkpoint:
             raise InputError(f"checkpoint must be a file's path, not {path!r:.80}")
         self._path, self._interval_s = path, interval_s
         if path is not None:
-            self._identity = settings | {"model": model.fingerprint(), _START: _likeness(state)}
+            self._identity: Notes = settings | {
+                "model": model.fingerprint(),
+                _START: _likeness(state),
+            }
         self._written_at = monotonic()
         self._waiting: Snapshot | None = None
 

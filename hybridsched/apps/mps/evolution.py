@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 
 from hybridsched.apps.mps.checkpoints import Checkpoint, Notes
+from hybridsched.apps.mps.devices import Devices, Run, bond_work
 from hybridsched.apps.mps.gates import ORDERS, Gates, layer_shares
 from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.apps.mps.model import Model
 from hybridsched.apps.mps.runs import (
-    Devices,
     RoughState,
-    Run,
     check_start,
     is_true,
     number,
@@ -86,7 +85,7 @@ def tebd(
     """
     arguments = dict(locals())
     if arguments.pop("cluster") is not None:
-        return wait_for(submit(cluster, **arguments))
+        return wait_for(submit(cluster, **arguments), progress, "TEBD")
     settings = _checked(arguments)
     shares, dt, t = layer_shares(order), settings.dt, settings.t
     layers = (len(shares) - 1) * _count(t, dt)
@@ -94,8 +93,6 @@ def tebd(
     shared = {key: value for key, value in vars(settings).items() if key != "t"}
     file = Checkpoint(checkpoint, checkpoint_s, model, state, {"method": "tebd", **shared})
     working, notes = file.read(_FIELDS) or (state, {})
-    if not (layers or checkpoint):
-        return state
     evolver = _Evolver(model, working, settings, devices, state.time)
     counts = [notes.get(key, _FIELDS[key]()) for key in ("number", "elapsed", "pending")]
     point, records = _Point(evolver.start, working.discarded, *counts), notes.get("records", [])
@@ -116,7 +113,7 @@ def tebd(
                 stops = False
                 if callback is not None or progress:
                     step = evolver.told(point, steps, records)
-                    show(done, f"t {step.time:g}, bond {step.bond}, discarded {step.discarded:.1e}")
+                    show(f"t {step.time:g}, bond {step.bond}, discarded {step.discarded:.1e}", done)
                     stops = callback is not None and is_true(callback(step))
                 file.offer(functools.partial(evolver.snapshot, point, records, len(records)))
                 if stops:
@@ -192,7 +189,7 @@ class _Evolver:
         facts, devices = (self._time + point.elapsed, point.discarded, run), self._devices
         if self._is_unitary or as_it_is:
             return StackedState(point.stack, *facts, devices.side, devices.memory_limit)
-        return RoughState(point.stack.ring.sites, point.stack.chain, *facts, devices.side)
+        return RoughState(point.stack.ring.sites, point.stack.chain, *facts, devices)
 
     def told(self, point: _Point, steps: int, records: list[Any]) -> Step:
         facts = self._time + point.elapsed, point.stack.bond, point.discarded, records
@@ -207,8 +204,7 @@ class _Evolver:
         """The left tensors are projections of the pairs, so no Schmidt value is ever divided by."""
         stack, devices, settings = point.stack, self._devices, self._settings
         left, right, gate = *stack.tensors[:: 1 - 2 * parity], self._gates.layer(parity, duration)
-        sides = left.legs[0].sizes * float(self._states)
-        with devices.step(float(sides @ sides**2)):
+        with devices.step(bond_work(left.legs[0], self._states)):
             pairs = devices.contract("asb,btc,uvst->auvc", left, right, gate)
             left, values, right, discarded = devices.compress(
                 *(pairs, 2, settings.max_bond, settings.cutoff),

@@ -44,7 +44,7 @@ class Gates:
 
 
 def _exponential(h: Array) -> Array:
-    """Up to a positive factor if it grows or shrinks. Products keep the zeros that charges demand."""
+    """Up to a positive factor unless it is unitary. Products keep the zeros of the charges."""
     side = h.shape[0] * h.shape[1]
     squarings = max(math.frexp(4 * float(np.abs(h).sum(axis=(2, 3)).max()))[1], 0)
     small, result = h.reshape(side, side) * 2.0**-squarings, np.eye(side)

@@ -14,10 +14,10 @@ import numpy as np
 
 import hybridsched as hs
 from hybridsched.apps.mps.checkpoints import Checkpoint, Notes
+from hybridsched.apps.mps.devices import Devices
 from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.apps.mps.model import Model
 from hybridsched.apps.mps.runs import (
-    Devices,
     RoughState,
     check_start,
     is_true,
@@ -77,11 +77,11 @@ def dmrg(
     `max_bond` and `noise` may list a value for each sweep, of which the last repeats. A single
     `max_bond` is reached by doubling. Sweeps end once both lists have, and a sweep has changed the
     energy by at most `tolerance` times max(1, |energy|), and no bond's entropy by more than any
-    `entropy_tolerance`. `lanczos_steps` fixes the products of each update. The rest is as in `tebd`.
+    `entropy_tolerance`. `lanczos_steps` fixes each update's products. The rest is as in `tebd`.
     """
     arguments = dict(locals())
     if arguments.pop("cluster") is not None:
-        return wait_for(submit(cluster, **arguments))
+        return wait_for(submit(cluster, **arguments), progress, "DMRG")
     schedule, updates = _checked(arguments), 2 * len(model) - 3
     devices = Devices(
         ("dmrg", lanczos_steps), device, memory_limit, updates * min(sweeps, schedule.length + 2)
@@ -94,7 +94,7 @@ def dmrg(
 
     def made(run: Any = None) -> State:
         tensors, dropped = tuple(sweeper.tensors), history[-1][1] if history else state.discarded
-        return RoughState(model.sites, lambda: tensors, state.time, dropped, run, devices.side)
+        return RoughState(model.sites, lambda: tensors, state.time, dropped, run, devices)
 
     def offer() -> None:
         values = list(history), entropy, converged, list(records)
@@ -110,10 +110,7 @@ def dmrg(
         with progress_bar(progress, "DMRG", updates) as show:
             while len(history) < sweeps and not converged:
                 plan = schedule.plan(history, len(model))
-                remark = f"sweep {plan.number}" + (
-                    f", from {history[-1][0]:.12g}" if history else ""
-                )
-                outcome = sweeper.sweep(plan, functools.partial(show, remark=remark))
+                outcome = sweeper.sweep(plan, functools.partial(show, _remark(history)))
                 change = outcome.energy - history[-1][0] if history else None
                 history.append((outcome.energy, outcome.discarded))
                 drift = np.abs(np.subtract(outcome.entropy, entropy or math.inf)).max()
@@ -142,7 +139,7 @@ def submit(cluster: Any, **given: Any) -> Any:
     bound.apply_defaults()
     arguments, model = bound.arguments | {"cluster": None}, given["model"]
     schedule = _checked(arguments)
-    updates = 2 * len(model) * min(arguments["sweeps"], schedule.length + 2)
+    updates = 2 * len(model) * min(given.get("sweeps", math.inf), schedule.length + 2)
     side = min(schedule.bonds[-1], 4 ** min(len(model) // 2, 10)) * model.sites[0].dimension
     return on_cluster(cluster, dmrg, arguments, 20.0 * updates * side**3, updates * _UPDATE_S)
 
@@ -163,7 +160,7 @@ class _Schedule:
     def plan(self, history: Sequence[Sequence[float]], sites: int) -> Plan:
         """An update need be no more exact than the truncation, nor than what sweeps still gain."""
         done = len(history)
-        bond, noise = (each[min(done, len(each) - 1)] for each in (self.bonds, self.noises))
+        bond, noise = self.bonds[: done + 1][-1], self.noises[: done + 1][-1]
         gain = abs(history[-1][0] - history[-2][0]) if done > 1 else 1e-4
         residual = 0.01 * math.sqrt(max(gain / sites, history[-1][1] if done else 0, 1e-16))
         if self.lanczos_steps:
@@ -196,6 +193,10 @@ def _checked(given: dict[str, Any]) -> _Schedule:
     model.mpo()
     model.check_hermitian()
     return _Schedule(bonds, noises, cutoff, steps)
+
+
+def _remark(history: Sequence[Sequence[float]]) -> str:
+    return f"sweep {len(history) + 1}" + (f", from {history[-1][0]:.12g}" if history else "")
 
 
 def _listed(value: Any, name: str) -> list[Any]:

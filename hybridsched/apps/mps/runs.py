@@ -1,78 +1,23 @@
-"""What TEBD and DMRG share: their settings, their record, and a state that is finished lazily."""
+"""What TEBD and DMRG share: checks, progress, and a state that is finished lazily."""
 
 import contextlib
 import math
 import numbers
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 import hybridsched as hs
 from hybridsched.apps.mps.canonical import canonical_form
+from hybridsched.apps.mps.devices import Devices, Run
 from hybridsched.apps.mps.model import Model, check_model
 from hybridsched.apps.mps.sites import Array, Site
 from hybridsched.apps.mps.state import State
 from hybridsched.errors import InputError
 
-
-@dataclass(frozen=True)
-class Run:
-    """Of the call that made a state."""
-
-    seconds: Mapping[str, float]
-    """Waiting for "contraction" and "truncation" kernels, and all the rest as "python"."""
-    steps: Mapping[str, int]
-    """Layers, updates and first environments on the "cpu" and on the "gpu"."""
-    converged: bool | None
-    records: list[Any]
-    """What the callback left there, also before a resume."""
-
-
-class Devices:
-    """Gives each step the keywords for its calls, and keeps the run's times."""
-
-    def __init__(self, name: Any, device: str, memory_limit: Any, steps: int) -> None:
-        self._start = perf_counter()
-        self._new_loop = lambda kind: hs.Loop((name, kind), device, steps)
-        self._loops = {"": self._new_loop("")}
-        self._is_free, self.memory_limit = device == "auto", memory_limit
-        self.side = "gpu" if device == "gpu" else "cpu"
-
-    @contextlib.contextmanager
-    def step(self, multiply_adds: float, kind: str = "") -> Iterator[None]:
-        """Only steps of one kind are compared by their work."""
-        if kind not in self._loops:
-            self._loops[kind] = self._new_loop(kind)
-        with self._loops[kind].step(multiply_adds) as self.side:
-            yield
-
-    def contract(self, equation: str, *operands: hs.BlockTensor) -> Any:
-        """From left to right."""
-        return hs.contract(
-            equation, *operands, optimize="none", device=self.side, memory_limit=self.memory_limit
-        )
-
-    def compress(self, *arguments: Any, **keywords: Any) -> Any:
-        """Beside a GPU, the cores may take the blocks that suit them."""
-        device = "auto" if self._is_free and self.side == "gpu" else self.side
-        return hs.compress(*arguments, **keywords, device=device, memory_limit=self.memory_limit)
-
-    def record(self, converged: bool | None, records: list[Any]) -> Run:
-        spent, steps = Counter[str](), Counter[str]()
-        for loop in self._loops.values():
-            spent.update(loop.seconds)
-            steps.update(loop.steps)
-        seconds: dict[str, float] = {
-            "contraction": spent["contraction"] + spent["vectors"],
-            "truncation": spent["factorisation"],
-        }
-        seconds["python"] = perf_counter() - self._start - sum(seconds.values())
-        return Run(seconds, dict(steps), converged, records)
+_POLL_S = 0.2
 
 
 class RoughState(State):
@@ -85,10 +30,10 @@ class RoughState(State):
         time: float,
         discarded: float,
         run: Run | None,
-        device: str,
+        devices: Devices,
     ) -> None:
         self._describe(sites, time, discarded, run)
-        self.rough, self._device = rough, device
+        self.rough, self._where = rough, (devices.device, devices.memory_limit)
 
     @property
     def tensors(self) -> Sequence[hs.BlockTensor]:
@@ -100,7 +45,7 @@ class RoughState(State):
 
     @cached_property
     def _form(self) -> tuple[Sequence[hs.BlockTensor], Sequence[Array]]:
-        tensors, schmidt = canonical_form(self.rough(), device=self._device)
+        tensors, schmidt = canonical_form(self.rough(), *self._where)
         self.rough = lambda: tensors
         return tensors, schmidt
 
@@ -133,10 +78,10 @@ def is_true(answer: Any) -> bool:
 
 
 @contextlib.contextmanager
-def progress_bar(is_shown: bool, name: str, total: int) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function of the units done and a remark. The bar goes to standard error."""
+def progress_bar(is_shown: bool, name: str, total: int) -> Iterator[Callable[[str, int], None]]:
+    """Gives a function of a remark and the units done. The bar goes to standard error."""
     if not is_shown:
-        yield lambda done, remark: None
+        yield lambda remark, done: None
         return
     from rich import progress
     from rich.console import Console
@@ -144,11 +89,14 @@ def progress_bar(is_shown: bool, name: str, total: int) -> Iterator[Callable[[in
     columns = *progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[remark]}")
     with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task(name, total=total, remark="")
-        yield lambda done, remark: bar.update(task, completed=done, remark=remark)
+        yield lambda remark, done: bar.update(task, completed=done, remark=remark)
 
 
-def wait_for(job: Any) -> Any:
+def wait_for(job: Any, progress: bool, name: str) -> Any:
     try:
+        with progress_bar(progress, name, 100) as show:
+            while not job.wait(_POLL_S):
+                show("", int(100 * job.progress))
         return job.result()
     finally:
         job.cancel()  # after an interrupt; an ended job stays as it is

@@ -38,7 +38,7 @@ class Ring:
         return hs.Leg(np.concatenate(charges), sizes, 1, (None, *self.modulus))
 
     def gate(self, parity: int, matrices: Sequence[Array]) -> hs.BlockTensor:
-        """From an array [out, out, in, in] for each bond of the layer. Other pairs stay as they are."""
+        """From an array [out, out, in, in] for each bond of the layer. Other pairs stay put."""
         blocks: _Blocks = {}
         cut: dict[tuple[int, hs.Leg, hs.Leg], _Blocks] = {}
         given = dict(zip(range(parity, self.count, 2), matrices))
@@ -132,7 +132,7 @@ def stack_of(state: State, dtype: Any) -> Stack:
         return Stack(stack.ring, [each.astype(dtype) for each in stack.tensors], stack.schmidt)
     ring, chain = Ring(state.sites, state.charge), state.tensors
     own = [*[each.legs[0] for each in chain], chain[-1].legs[2]][: ring.count]
-    blocks = [*[each.blocks() for each in chain], {(0, 0, 0): np.ones((1, 1, 1))}][: ring.count]
+    blocks: list[_Blocks] = [*[each.blocks() for each in chain], {(0, 0, 0): np.ones((1, 1, 1))}]
     rows, firsts = [_marked(i, leg.charges) for i, leg in enumerate(own)], [*_firsts(own), 0]
     bonds = [ring.joined(rows[x::2], own[x::2]) for x in (0, 1)]
     tensors, schmidt = [], []

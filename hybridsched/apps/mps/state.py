@@ -19,11 +19,8 @@ from hybridsched.apps.mps.sites import (
     Site,
     check_same_space,
     check_sites,
-    digest,
     finite_array,
     show_charge,
-    sites_digest,
-    value_bytes,
 )
 from hybridsched.errors import InputError
 
@@ -56,6 +53,8 @@ class State:
         for i, (site, tensor) in enumerate(zip(sites, tensors)):
             if tensor.legs[1] != site.leg:
                 raise InputError(f"tensor {i} has {tensor.legs[1]} but its site has {site.leg}")
+            if not math.isfinite(tensor.norm()):
+                raise InputError(f"tensor {i} holds NaN or infinity")
         self._schmidt = _checked_values(schmidt, [1, *(x.shape[2] for x in tensors)])
 
     @property
@@ -138,24 +137,14 @@ class State:
         check_same_space(self.sites, other.sites, "the other state")
         return observables.overlap(self.tensors, other.tensors, device, memory_limit)
 
-    def canonical(self, *, device: str = "auto") -> "State":
+    def canonical(self, *, device: str = "auto", memory_limit: Limit = None) -> "State":
         """Normalised and exactly canonical, which truncation and imaginary time leave it not."""
-        form = canonical_form(self.tensors, device=device)
+        form = canonical_form(self.tensors, device, memory_limit)
         return State(self.sites, *form, time=self.time, discarded=self.discarded, run=self.run)
 
     def check_fits(self, model: Model) -> None:
         """Raise an InputError unless the model's sites have our dimensions and charges."""
         check_same_space(self.sites, check_model(model).sites, "the model")
-
-    def fingerprint(self) -> str:
-        """A digest of the sites, tensors and Schmidt values, wherever they lie."""
-        parts = [sites_digest(self.sites)]
-        for tensor, values in zip(self.tensors, self.schmidt[1:]):
-            blocks, leg = tensor.blocks(), tensor.legs[2]
-            layout = repr((leg.charges.tolist(), leg.sizes.tolist(), list(blocks))).encode()
-            arrays = [values[leg.positions], *blocks.values()]
-            parts.append(digest(layout, *map(value_bytes, arrays)))
-        return digest(*parts).hex()
 
     def to_dense(self) -> Array:
         """The state vector, in which site 0 varies slowest. At most 2^26 elements."""

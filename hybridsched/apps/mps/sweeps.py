@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
-from hybridsched.apps.mps.runs import Devices
+from hybridsched.apps.mps.devices import Devices, bond_work
 
 # Environments are [bra, channel, ket], and operators [channel, out, in, channel].
 _PRODUCT = "astc,pwa,wusx,xvty,qyc->puvq"
@@ -55,10 +55,10 @@ class Sweeper:
         self._is_ready = False
 
     def sweep(self, plan: Plan, on_update: Callable[[int], None]) -> Outcome:
-        count, devices = len(self.tensors), self._devices
+        count, devices, kind = len(self.tensors), self._devices, "noisy" if plan.noise else ""
         if not self._is_ready:
             for site in range(count - 1, 1, -1):
-                with devices.step(self._work(site - 1), "environment"):
+                with devices.step(self._work(site - 1), kind, is_typical=False):
                     self._grow(site, False)
             self._is_ready = True
         updates = [(i, True) for i in range(count - 2)] + [(i, False) for i in range(count - 1)][
@@ -66,7 +66,7 @@ class Sweeper:
         ]
         discarded, entropy = 0.0, [0.0] * (count - 1)
         for done, (site, rightwards) in enumerate(updates, 1):
-            with devices.step(self._work(site), "noisy" if plan.noise else ""):
+            with devices.step(self._work(site), kind):
                 weights, dropped = self._update(site, rightwards, plan)
                 self._grow(site if rightwards else site + 1, rightwards)
             discarded, entropy[site] = max(discarded, dropped), float(-weights @ np.log(weights))
@@ -75,8 +75,8 @@ class Sweeper:
         return Outcome(float(whole[0, 0, 0].real), discarded, entropy)
 
     def _work(self, site: int) -> float:
-        sides = self.tensors[site].legs[2].sizes * float(self.tensors[site].shape[1])
-        return float(sides @ sides**2) * self._operators[site].shape[3]
+        tensor = self.tensors[site]
+        return bond_work(tensor.legs[2], tensor.shape[1]) * self._operators[site].shape[3]
 
     def _grow(self, site: int, rightwards: bool) -> None:
         self._environments[site + rightwards] = self._grown(site, rightwards)
