@@ -88,7 +88,8 @@ class CpuRows:
 
     def _with_lapack(self, numbers: Ints, others: Sequence[Callable[[], None]] = ()) -> None:
         """A matrix that is alone gets BLAS's threads."""
-        jobs = [*[partial(self._svd, number) for number in numbers.tolist()], *others]
+        jobs: list[Callable[[], None]] = [partial(self._svd, x) for x in numbers.tolist()]
+        jobs += others
         with limited_blas(1 if len(jobs) > 1 else self._team.threads):
             self._team.run(lambda job: job(), jobs)
 
