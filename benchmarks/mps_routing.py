@@ -1,20 +1,25 @@
-"""`device="auto"` over the faster of the two forced devices, for TEBD and DMRG."""
+"""`device="auto"` over the faster of the two forced devices, for TEBD and DMRG.
 
+Each device makes the same calls in a process of its own. In one process, whichever came second
+would find the other's plans, and `auto` would learn from its rivals.
+"""
+
+import contextlib
 import itertools
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import Row, Target, Timed, need_gpu
 from benchmarks.mps_timing import (
-    DT,
     another_dt,
     at_bond,
     evolve,
-    gpu_utilisation,
     notes_of,
     saturated_ground_state,
     saturated_quench,
@@ -26,86 +31,89 @@ from hybridsched.apps import mps
 
 # By bond: the sites and steps of a TEBD call, and the sites of a DMRG sweep.
 CASES = {
-    **dict.fromkeys((16, 32, 64, 100), (100, 4, 32)),
-    200: (100, 2, 32),
-    400: (50, 1, 32),
+    **dict.fromkeys((16, 32, 64, 100), (100, 12, 32)),
+    200: (100, 4, 32),
+    400: (50, 3, 32),
     1000: (28, 1, 24),
 }
 DEVICES = ("auto", "gpu", "cpu")
 TARGET = Target(1.1, 1.0, is_ratio=True)
-RACE_S, LEAST_ROUNDS, MOST_ROUNDS, SAMPLED_S = 1.5, 2, 12, 0.4
-_HOPELESS = 2.5  # a forced device that is this much slower than the other runs no more
-_SLOW_CPU_BOND = 400  # from here a CPU's first call has nothing left to compile
+ROUNDS = 7
+_HOPELESS = 2.0  # a forced device that is this much slower than the other runs no more
+_SPIN_S = 0.12  # OpenBLAS's threads would disturb the next process for this long
 
-Advance = Callable[[Any, str, bool], Any]
-"""The next state from a state, a device, and whether this is the call that is compared."""
+_Pools = dict[str, ProcessPoolExecutor]
+_held: dict[str, Any] = {}
 
 
 def mps_routing() -> Iterator[Row]:
     need_gpu()
-    for bond, (sites, steps, _) in CASES.items():
-        yield from _tebd(mps.xxz(sites), steps, bond)
-    for bond, (_, _, sites) in CASES.items():
-        yield from _dmrg(mps.xxz(sites), bond)
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        pools = {x: stack.enter_context(ProcessPoolExecutor(1, context)) for x in DEVICES}
+        for warming in [pool.submit(_warm_up) for pool in pools.values()]:
+            warming.result()
+        for bond, (sites, steps, _) in CASES.items():
+            model = mps.xxz(sites)
+            yield from _race(pools, "TEBD", model, saturated_quench(model, bond), bond, steps)
+        for bond, (_, _, sites) in CASES.items():
+            model = mps.xxz(sites)
+            yield from _race(pools, "DMRG", model, saturated_ground_state(model, bond), bond, 0)
 
 
-def _tebd(model: Any, steps: int, bond: int) -> Iterator[Row]:
-    def advance(state: Any, device: str, is_first: bool) -> Any:
-        return evolve(model, state, steps, bond, device, DT if is_first else another_dt())
-
-    row, firsts = _race(f"TEBD, χ = {bond}", saturated_quench(model, bond), advance, bond)
-    yield row
-    spins = np.array([state.expect("Sz") for state in firsts])
-    tolerance = 1e-8 + min(firsts[0].discarded ** 0.5, 0.01)
-    within("Sz between the devices", np.ptp(spins, axis=0).max(), tolerance)
-
-
-def _dmrg(model: Any, bond: int) -> Iterator[Row]:
-    energies = []
-
-    def advance(state: Any, device: str, is_first: bool) -> Any:
-        energy, state = sweep(model, state, bond, device)
-        energies.append(energy)
-        return state
-
-    yield _race(f"DMRG, χ = {bond}", saturated_ground_state(model, bond), advance, bond)[0]
-    within("the energy between the devices", np.ptp(energies[: len(DEVICES)]), 1e-5)
-
-
-def _race(case: str, start: Any, advance: Advance, bond: int) -> tuple[Row, list[Any]]:
-    """Each device continues its own run, in rounds of changing order. Also the first states."""
-    first = {device: timing(advance, start, device, True) for device in DEVICES}
-    states = {device: state for device, (_, state) in first.items()}
+def _race(
+    pools: _Pools, method: str, model: Any, start: Any, bond: int, steps: int
+) -> Iterator[Row]:
+    """The first call apart, then rounds in changing order, each continuing the one before."""
+    for loading in [pool.submit(_load, model, start) for pool in pools.values()]:
+        loading.result()
     samples: dict[str, list[float]] = {device: [] for device in DEVICES}
-    running = set(DEVICES)
-    if bond >= _SLOW_CPU_BOND and first["cpu"][0] > _HOPELESS * first["gpu"][0]:
-        samples["cpu"].append(first["cpu"][0])
-        running.remove("cpu")
-    turns = [DEVICES[i:] + DEVICES[:i] for i in range(len(DEVICES))]
-    orders = itertools.cycle([each for turn in turns for each in (turn, turn[::-1])])
-    end = time.perf_counter() + RACE_S
-    for rounds, order in zip(range(1, MOST_ROUNDS + 1), orders):
+    running, firsts = set(DEVICES), []
+    for number, order in zip(range(ROUNDS + 1), itertools.cycle(itertools.permutations(DEVICES))):
+        dt = another_dt()
         for device in filter(running.__contains__, order):
-            seconds, states[device] = timing(advance, states[device], device, False)
+            call = pools[device].submit(_advance, device, bond, steps, dt, not number)
+            seconds, value, notes = call.result()
             samples[device].append(seconds)
-        if rounds >= LEAST_ROUNDS:
-            fast, slow = sorted(("cpu", "gpu"), key=lambda device: min(samples[device]))
-            if min(samples[slow]) > _HOPELESS * min(samples[fast]):
-                running.discard(slow)
-            if time.perf_counter() > end:
-                break
-    timed = {x: Timed(first[x][0], statistics.median(s), len(s)) for x, s in samples.items()}
+            firsts += [] if number else [value]
+            if device == "auto":
+                last_notes = notes
+            if notes["steps"]["cpu"]:
+                time.sleep(_SPIN_S)
+        fast, slow = sorted(("cpu", "gpu"), key=lambda device: min(samples[device]))
+        if min(samples[slow]) > _HOPELESS * min(samples[fast]) and (number or slow == "cpu"):
+            running.discard(slow)
+    timed = {x: Timed(s[0], statistics.median(s[1:] or s), len(s)) for x, s in samples.items()}
+    notes = last_notes | {
+        "samples_ms": {x: [round(1e3 * t) for t in s] for x, s in samples.items()}
+    }
     best = min(("cpu", "gpu"), key=lambda device: timed[device].median_s)
-    notes = {device: each.median_s for device, each in timed.items()}
-    notes |= {"rounds": rounds} | _alone(at_bond(states["auto"], bond), advance)
-    row = Row(case, timed["auto"], f"device={best!r}", timed[best], TARGET, notes)
-    return row, [state for _, state in first.values()]
+    yield Row(
+        f"{method}, χ = {bond}", timed["auto"], f"device={best!r}", timed[best], TARGET, notes
+    )
+    tolerance = 1e-8 + min(start.discarded**0.5, 0.01) if steps else 1e-5
+    within("the result between the devices", np.ptp(firsts, axis=0).max(), tolerance)
 
 
-def _alone(state: Any, advance: Advance) -> dict[str, Any]:
-    """The notes of `auto`, from calls of their own: NVML's window would span the rivals' too."""
-    end = time.perf_counter() + SAMPLED_S
-    with gpu_utilisation() as percentages:
-        while time.perf_counter() < end:
-            state = advance(state, "auto", False)
-    return notes_of(state, percentages)
+def _warm_up() -> None:
+    """Starts CUDA and loads the kernels, with loops of other sizes than the cases'."""
+    model = mps.xxz(8)
+    for device in ("gpu", "cpu"):
+        evolve(model, mps.neel(model), 10, 4, device)
+        sweep(model, mps.neel(model), 4, device)
+
+
+def _load(model: Any, state: Any) -> None:
+    _held.update(model=model, state=state)
+
+
+def _advance(device: str, bond: int, steps: int, dt: float, is_checked: bool) -> tuple[Any, ...]:
+    """The time, Sz or the energy, and the notes. No steps mean a DMRG sweep."""
+    model, state = _held["model"], _held["state"]
+    if steps:
+        seconds, state = timing(evolve, model, state, steps, bond, device, dt)
+        value = state.expect("Sz") if is_checked else None
+    else:
+        seconds, (value, state) = timing(sweep, model, state, bond, device)
+    _held["state"] = at_bond(state, bond)
+    return seconds, value, notes_of(state, [])

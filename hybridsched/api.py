@@ -21,7 +21,14 @@ from hybridsched.runtime.arrays import (
 )
 from hybridsched.runtime.binding import Progress
 from hybridsched.runtime.call import Call, load_call
-from hybridsched.runtime.calls import contract_together, contract_with, layout_of, make_call, recent
+from hybridsched.runtime.calls import (
+    contract_together,
+    contract_with,
+    find_call,
+    layout_of,
+    make_call,
+    recent,
+)
 from hybridsched.runtime.conversion import in_blocks
 from hybridsched.runtime.placement import Planned
 from hybridsched.runtime.recent import Recent
@@ -67,8 +74,7 @@ def contract(
         options = parse_options(dtype, optimize, device, memory_limit)
         if out is None and (converted := in_blocks(subscripts, operands)) is not operands:
             return contract_with(subscripts, converted, options)
-        call = make_call(subscripts, operands, out, options)
-        recent.remember(key, call, call.nbytes)
+        call = find_call(key, subscripts, operands, out, options)
     return call(operands, out)
 
 

@@ -1,5 +1,7 @@
 """DMRG against exact energies."""
 
+import functools
+import gc
 import json
 from pathlib import Path
 
@@ -132,7 +134,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     (energy, state), (expected, unbroken) = (mps.dmrg(**run, checkpoint=x) for x in (path, None))
     assert energy == pytest.approx(expected, abs=1e-12) and energy < first - 1e-6
     assert state.to_dense() == pytest.approx(unbroken.to_dense(), abs=1e-10)
-    assert state.run.steps["cpu"] == unbroken.run.steps["cpu"] - 2 * 13
+    assert state.run.steps["cpu"] == 2 * 13
 
 
 def test_the_kept_checkpoint_resumes(tmp_path):
@@ -148,6 +150,25 @@ def test_a_quench_from_a_ground_state_and_back(device):
     later = mps.tebd(model, state, 0.1, 0.2, order=4, device=device)
     assert state.overlap(later) == pytest.approx(np.exp(-0.2j * energy), abs=1e-6)
     assert mps.dmrg(model, later, 16, device=device)[0] == pytest.approx(energy, abs=1e-10)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["gpu", "auto"])
+def test_environments_leave_a_gpu_that_is_full(device):
+    import cupy
+
+    model, pool = mps.xxz(160), cupy.get_default_memory_pool()
+    options = {"cutoff": None, "sweeps": 4, "noise": 0, "tolerance": 0, "lanczos_steps": 4}
+    run = functools.partial(mps.dmrg, model, mps.neel(model), [128], device=device, **options)
+    expected = run()[0]
+    gc.collect(), pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + 24 * 2**20)  # the state and environments take 40 MiB
+    try:
+        energy, state = run()
+        assert (energy, state.energy(model)) == pytest.approx((expected, expected), abs=1e-6)
+    finally:
+        pool.set_limit(0)
+    assert state.run.steps["gpu"] > 100
 
 
 @pytest.mark.parametrize(

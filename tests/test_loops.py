@@ -78,31 +78,48 @@ def test_lanczos_refuses(device, operator, factor, steps, cause):
 
 @pytest.mark.parametrize(
     ("cpu_rate", "gpu_fixed_s", "gpu_rate"),
-    [(2e9, 3e-3, 5e10), (2e8, 2e-3, 3e11), (2e10, 9e-3, 1e11), (3e9, 3e-3, 2e9)],
+    [(7e9, 1.6e-4, 3e11), (7e8, 1e-4, 3e11), (3e10, 3e-4, 1e11), (1e10, 2e-4, 3e9)],
 )
-def test_a_race_ends_near_the_better_side_of_every_step(cpu_rate, gpu_fixed_s, gpu_rate):
-    race, rng, side = Race(16), np.random.default_rng(0), "cpu"
-    ramp = np.geomspace(1e3, 1e9, 25)
-    spent_s = best_s = 0.0
-    for work in np.tile([*ramp, *[1e9] * 10, *ramp[::-1]], 40):
-        times = {"cpu": 1.5e-3 + work / cpu_rate, "gpu": gpu_fixed_s + work / gpu_rate}
-        side = race.choose(work, side, True)
-        race.observe(
-            side, work, times[side] * rng.choice([1, 1.05, 1.2, 20], p=[0.4, 0.4, 0.18, 0.02])
-        )
-        spent_s, best_s = spent_s + times[side], best_s + min(times.values())
-    assert spent_s < 1.05 * best_s
+@pytest.mark.parametrize("plateau", [1e4, 2e5, 1e6, 5e6, 1e8, 1e10])
+def test_a_race_ends_near_the_better_side(cpu_rate, gpu_fixed_s, gpu_rate, plateau):
+    race, rng = Race(16), np.random.default_rng(0)
+    spent_s, best_s = [], []
+    for work in (*np.geomspace(1e3, plateau, 30), *plateau * rng.uniform(0.9, 1.1, 300)):
+        times = {"cpu": 1e-4 + work / cpu_rate, "gpu": gpu_fixed_s + work / gpu_rate}
+        side, noise = race.choose(work), rng.choice([1, 1.05, 1.2, 20], p=[0.4, 0.4, 0.18, 0.02])
+        race.observe(side, work, times[side] * noise)
+        spent_s.append(times[side]), best_s.append(min(times.values()))
+    assert sum(spent_s) < 1.25 * sum(best_s) and sum(spent_s[-150:]) < 1.05 * sum(best_s[-150:])
 
 
-def test_a_loop_counts_its_steps_and_their_time(device):
+def test_a_loop_keeps_to_a_forced_side_and_divides_its_time(device):
     loop, t = hs.Loop("test", device), hs.put(hs.BlockTensor.random([LEG, LEG.dual()]))
-    for _ in range(3):
-        with loop.step(1e3) as side:
-            hs.compress(t, device=side)
-    assert side == device and loop.steps == {"cpu": 0, "gpu": 0} | {device: 3}
-    assert [kind for kind, seconds in loop.seconds.items() if not seconds > 0] in (
-        ["vectors"],
-        ["vectors", "planning"],
-    )
+    with loop.step(1e3) as side:
+        hs.compress(t, device=side)
+        assert side == loop.part(1) == device
+    assert loop.seconds["vectors"] == 0
+    assert all(loop.seconds[kind] > 0 for kind in ("contraction", "factorisation", "python"))
     with pytest.raises(hs.InputError, match="multiply_adds"), loop.step(np.nan):
         pass
+
+
+@pytest.mark.gpu
+def test_tensors_leave_a_gpu_only_for_want_of_room():
+    plain = hs.BlockTensor.random([LEG, LEG.dual()], seed=0)
+    loop, t = hs.Loop("room"), 2 * hs.put(plain, "gpu")
+    with loop.step(1e12) as side:
+        assert (side, loop.part(1e9), loop.part(10)) == ("gpu", "gpu", "cpu")
+        loop.make_room(1000, [t])
+        assert t.devices == ("gpu0",)
+        loop.make_room(2**60, [None, t])
+    assert t.devices == ("host",) and np.array_equal(t.to_dense(), 2 * plain.to_dense())
+
+
+@pytest.mark.gpu
+def test_a_forced_side_runs_there_wherever_its_operands_lie():
+    plain = hs.BlockTensor.random([leg := hs.Leg([0, 1], [11, 13]), leg.dual()], seed=0)
+    for side in ("gpu", "cpu"):
+        for t in (hs.put(plain), hs.put(plain, "gpu"), 1 * hs.put(plain, "gpu")):
+            found = hs.contract("ab,bc->ac", t, t, device=side)
+            assert found.devices == ("gpu0" if side == "gpu" else "host",)
+            assert found.to_dense() == pytest.approx(plain.to_dense() @ plain.to_dense())

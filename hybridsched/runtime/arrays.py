@@ -58,8 +58,10 @@ class Resident:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InputError("a resident tensor can only be read through a copy")
-        source = self._copies.get(HOST, self._copies[self.devices[0]])
-        return host_copy(source).astype(dtype or self.dtype, copy=False)
+        copies = self._copies
+        return host_copy(copies[HOST if HOST in copies else min(copies)]).astype(
+            dtype or self.dtype, copy=False
+        )
 
     def item(self) -> Any:
         return np.asarray(self).item()
@@ -89,18 +91,27 @@ class Resident:
         return f"<Resident {self.dtype}{list(self.shape)} on {', '.join(self.devices)}>"
 
     def _on(self, home: str) -> Any:
-        if (array := self._copies.get(home)) is not None:
+        if (array := (copies := self._copies).get(home)) is not None:
             return array
         if home == HOST:
-            array = host_copy(self._copies[self.devices[0]])
+            array = host_copy(copies[min(copies)])
         else:
             engine = this_machine().gpu(home)
             array = engine.empty(self.shape, self.dtype)
             engine.upload(self._on(HOST), array)
         with self._lock:
-            array = self._copies.setdefault(home, array)
-            self._signature = (self.shape, self.dtype, tuple(sorted(self._copies)))
-        return array
+            self._hold({home: array} | self._copies)
+            return self._copies[home]
+
+    def _leave(self, gpu: str) -> None:
+        """A call that is using the copy there keeps it until it ends."""
+        self._on(HOST)
+        with self._lock:
+            self._hold({home: each for home, each in self._copies.items() if home != gpu})
+
+    def _hold(self, copies: dict[str, Any]) -> None:
+        """The dictionary is replaced, never changed, so that readers need no lock."""
+        self._copies, self._signature = copies, (self.shape, self.dtype, tuple(sorted(copies)))
 
 
 class Blocked:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hybridsched.cost.operation import HOST
 from hybridsched.errors import InputError
 from hybridsched.model.network import build_expression
 from hybridsched.model.subscripts import Subscripts
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
 
 _ndarray = np.ndarray
-recent = Recent(4096)
+recent, _forced = Recent(4096), Recent(4096)
 
 
 def layout_of(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Hashable, ...]]:
@@ -36,6 +37,33 @@ def layout_of(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Has
         else:
             return layout_of(as_operands(values), out)
     return values, (*layout,) if out is None else (*layout, "out", signature(out))
+
+
+def _wherever_they_lie(
+    operands: Sequence[Any], layout: tuple[Hashable, ...], device: str
+) -> tuple[Hashable, ...]:
+    """On a forced side, resident block tensors need no other plan for having yet to arrive."""
+    merged = [*layout]
+    for i, each in enumerate(operands):
+        if isinstance(each, Blocked) and isinstance(each._data, Resident):
+            homes = each._data.devices
+            gpus = [x for x in homes if x not in (HOST, "gpu0") and device == "gpu"]
+            merged[i] = each._structure.key, each.dtype, *(homes if gpus else (device,))
+    return (*merged,)
+
+
+def find_call(
+    key: Hashable, subscripts: str | Subscripts, operands: Sequence[Any], out: Any, options: Options
+) -> "Call | BlockCall":
+    """For a `key` that is not among the recent ones."""
+    if options.device == "auto" or options.memory_limit or not has_blocks(operands):
+        call: Any = make_call(subscripts, operands, out, options)
+        return recent.remember(key, call, call.nbytes)
+    layout = _wherever_they_lie(operands, layout_of(operands, out)[1], options.device)
+    if (call := _forced.get(wider := (subscripts, layout, options))) is None:
+        call = make_call(subscripts, operands, out, options)
+        _forced.remember(wider, call, call.nbytes)
+    return recent.remember(key, call, call.nbytes)
 
 
 def make_call(
@@ -58,8 +86,7 @@ def contract_with(subscripts: str | Subscripts, values: Sequence[Any], options: 
     operands, layout = layout_of(values, None)
     key = subscripts, layout, options
     if (call := recent.get(key)) is None:
-        call = make_call(subscripts, operands, None, options)
-        recent.remember(key, call, call.nbytes)
+        call = find_call(key, subscripts, operands, None, options)
     return call(operands, None)
 
 

@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 class _Meter(threading.local):
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.launches = 0
 
 
 meter = _Meter()
@@ -24,6 +25,7 @@ def metered(kind: Kind, function: Callable[Arguments, Result]) -> Callable[Argum
         start = perf_counter()
         result = function(*arguments, **keywords)
         meter.seconds[kind] += perf_counter() - start
+        meter.launches += kind != "planning"
         return result
 
     return timed

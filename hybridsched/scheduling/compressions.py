@@ -22,10 +22,13 @@ def is_trivial(n: Ints, pitch: Ints, parts: int) -> bool:
 def for_gpu(n: Ints, pitch: Ints, parts: int, cpu: Profile, gpu: Profile, is_there: bool) -> Ints:
     """A mask. The matrices come largest first, and are cut once: the GPU takes either end."""
     serial_s, share_s = rotation_gpu_seconds(n, pitch, gpu)
-    if is_there and max(serial_s.max(), share_s.sum()) < _MIXING_S:
+    core_s = rotation_core_seconds(n, pitch, parts, cpu)
+    whole_s = max(serial_s.max(), share_s.sum())
+    # Cores would be slower on the longest matrix, and could relieve the GPU of too little.
+    is_futile = core_s[0] > serial_s[0] and whole_s <= _MIXING * serial_s[0] + _MIXING_S
+    if is_there and (whole_s < _MIXING_S or is_futile):
         return np.ones(len(n), bool)
     assert gpu.link is not None
-    core_s = rotation_core_seconds(n, pitch, parts, cpu)
     both = np.stack((serial_s, core_s, share_s, core_s / cpu.threads, 8.0 * n * pitch))
     lines = np.zeros((5, 2, len(n) + 1))
     lines[:, 0, 1:], lines[:, 1, 1:] = both, both[:, ::-1]

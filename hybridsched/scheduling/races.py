@@ -1,29 +1,34 @@
-"""Which side is quicker for a step of some size, going by the steps so far."""
+"""Which side is quicker for kernel calls of some size, going by the steps so far."""
 
 import math
 from collections import deque
 
 SIDES = ("cpu", "gpu")
 
-# Before any step has been timed: seconds, and multiply-adds per second on one thread or card.
-_PRIOR = {"cpu": (1.5e-3, 2e8), "gpu": (2e-3, 2e11)}
-_WINDOW, _LEAST_SAMPLES, _FIRST_RETRY = 8, 2, 32
-_CLOSE, _WORTH_A_MOVE = 1.3, 1.08
+# Before any step has been timed: a call's seconds with its Python, and multiply-adds per second
+# on one thread or card.
+_PRIOR = {"cpu": (1e-4, 1e9), "gpu": (1.6e-4, 3e11)}
+_WINDOW, _LEAST_SAMPLES = 8, 2
+_PLATEAU, _FIRST_RETRY = 5, 64
+_WORTH_A_TRY, _WORTH_A_RETRY, _WORTH_A_MOVE = 1.5, 1.2, 1.04
+_PATIENCE = 0.015  # the share of a plateau's time that each step of a try may waste
+_MOST_DISTRUST = 6
+_TINY = 0.2  # of a call's fixed time on the cores
 
 
 class Race:
     """Sizes within a factor of 2 share a class. Races between threads cost at most a sample.
 
     A class keeps the ratios of its recent times to the prior. The least stands for it, since
-    compiling and noise only add, and for the classes near it that have none. A close loser is
-    tried again at ever longer intervals.
+    compiling and noise only add, and for the classes near it that have none. A close rival is tried
+    once the size has stopped growing, and again at ever longer intervals.
     """
 
     def __init__(self, threads: int) -> None:
         self._threads = {"cpu": threads**0.7, "gpu": 1.0}
         self._samples: dict[tuple[str, int], deque[float]] = {}
         self._ratios: dict[str, dict[int, float]] = {side: {} for side in SIDES}
-        self._visits: dict[int, int] = {}
+        self._plateau, self._visits = 0.0, 0
 
     def seconds(self, side: str, multiply_adds: float) -> float:
         """A side that has never run is taken to keep to its prior as the other does."""
@@ -32,20 +37,28 @@ class Race:
         nearest = [size] if size in known else sorted(known, key=lambda x: abs(x - size))[:2]
         return min(known[each] for each in nearest) * self._prior_s(side, multiply_adds)
 
-    def choose(self, multiply_adds: float, last: str, may_try: bool) -> str:
-        """A move from the `last` side costs copies and new plans."""
-        stay_s, move_s = (self.seconds(side, multiply_adds) for side in (last, _other(last)))
-        best, best_s = (_other(last), move_s) if _WORTH_A_MOVE * move_s < stay_s else (last, stay_s)
-        if not may_try:
-            return best
-        size, rival = _size(multiply_adds), _other(best)
-        visits = self._visits[size] = self._visits.get(size, 0) + 1
+    def choose(self, multiply_adds: float) -> str:
+        if not self._plateau / 1.5 <= multiply_adds <= self._plateau * 1.5:
+            self._plateau, self._visits = multiply_adds, 0
+        self._visits += 1
+        size = _size(multiply_adds)
+        prior = {side: self._prior_s(side, multiply_adds) for side in SIDES}
+        expected = {side: self.seconds(side, multiply_adds) for side in SIDES}
+        best, rival = sorted(SIDES, key=prior.__getitem__)
+        is_measured = all(size in self._ratios[side] for side in SIDES)
+        # Times from other classes are too rough to overturn the prior by a little.
+        if expected[best] > expected[rival] * (_WORTH_A_MOVE if is_measured else _WORTH_A_TRY):
+            best, rival = rival, best
+        odds = expected[rival] / expected[best]
+        if prior[rival] < _WORTH_A_TRY * prior[best]:  # its times may have been unlucky
+            odds = min(odds, _MOST_DISTRUST) - _PATIENCE * self._visits
+        elif not is_measured:
+            odds -= _PATIENCE * self._visits
+        if size not in self._ratios[rival] and size in self._ratios[best]:
+            return rival if self._visits > _PLATEAU and odds < _WORTH_A_TRY else best
         # Two tries in a row, since the first pays for the move.
-        if visits >= _FIRST_RETRY and (visits >> 1).bit_count() == 1:
-            prior_ratio = self._prior_s(rival, multiply_adds) / self._prior_s(best, multiply_adds)
-            if min(self.seconds(rival, multiply_adds) / best_s, prior_ratio) < _CLOSE:
-                return rival
-        return best
+        is_due = self._visits >= _FIRST_RETRY and (self._visits >> 1).bit_count() == 1
+        return rival if is_due and odds < _WORTH_A_RETRY else best
 
     def observe(self, side: str, multiply_adds: float, seconds: float) -> None:
         size = _size(multiply_adds)
@@ -57,6 +70,12 @@ class Race:
     def _prior_s(self, side: str, multiply_adds: float) -> float:
         fixed_s, rate = _PRIOR[side]
         return fixed_s + multiply_adds / (rate * self._threads[side])
+
+
+def is_tiny(multiply_adds: float) -> bool:
+    """Whether one core is done before a GPU has begun."""
+    fixed_s, rate = _PRIOR["cpu"]
+    return multiply_adds < _TINY * fixed_s * rate
 
 
 def _size(multiply_adds: float) -> int:

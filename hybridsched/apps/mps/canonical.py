@@ -12,26 +12,33 @@ from hybridsched.apps.mps.devices import Devices, bond_work
 from hybridsched.apps.mps.sites import Array
 from hybridsched.errors import InputError
 
+_ROOM = 20  # a site's work needs a few times its tensor, which may take half of what is free
+
 
 def canonical_form(
     tensors: Sequence[hs.BlockTensor], device: str = "auto", memory_limit: int | str | None = None
 ) -> tuple[list[hs.BlockTensor], list[Array]]:
     """Right-canonical tensors and Schmidt values of the same state, normalised, with its phase."""
     chain = check_chain(tensors)
-    devices = Devices("canonical form", device, memory_limit, 2 * len(chain))
-    isometries, centre = [], _normalised(hs.put(chain[0]), 0)
-    for i, tensor in enumerate(chain[1:], 1):
-        with devices.step(bond_work(tensor.legs[0], tensor.shape[1])):
+    devices = Devices("canonical form", device, memory_limit, 8 * len(chain))
+    works = [bond_work(tensor.legs[0], tensor.shape[1]) for tensor in chain]
+    isometries: list[hs.BlockTensor] = []
+    result: list[hs.BlockTensor] = []
+    centre, schmidt = _normalised(hs.put(chain[0]), 0), [np.ones(1)]
+    with devices.loop.step(sum(works) / len(works)):
+        for i, tensor in enumerate(chain[1:], 1):
+            devices.begin(works[i])
+            devices.loop.make_room(_ROOM * tensor.nbytes, isometries)
             isometry, _, rest, _ = devices.compress(centre, 2, isometry="left")
             centre = _normalised(devices.contract("ab,bsc->asc", rest, _normalised(tensor, i)), i)
-        isometries.append(isometry)
-    result, schmidt = [], [np.ones(1)]
-    while isometries:
-        with devices.step(bond_work(centre.legs[0], centre.shape[1])):
+            isometries.append(isometry)
+        while isometries:
+            devices.begin(works[len(isometries)])
+            devices.loop.make_room(_ROOM * centre.nbytes, result)
             rest, values, isometry, _ = devices.compress(centre, 1, normalise=True)
             centre = devices.contract("asb,bc->asc", isometries.pop(), rest)
-        result.append(isometry)
-        schmidt.append(values)
+            result.append(isometry)
+            schmidt.append(values)
     return [centre, *result[::-1]], [np.ones(1), *schmidt[::-1]]
 
 

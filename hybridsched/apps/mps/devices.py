@@ -1,8 +1,6 @@
 """The device of each step of a run, and where the run's time went."""
 
-import contextlib
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -17,29 +15,25 @@ class Run:
     seconds: Mapping[str, float]
     """Waiting for "contraction" and "truncation" kernels, and all the rest as "python"."""
     steps: Mapping[str, int]
-    """Layers, updates and first environments on the "cpu" and on the "gpu"."""
+    """Layers or two-site updates on the "cpu" and on the "gpu"."""
     converged: bool | None
     records: list[Any]
     """What the callback left there, also before a resume."""
 
 
 class Devices:
-    """Gives each step the keywords for its calls, and keeps the run's times."""
+    """Runs a step's calls on its side, and keeps the run's times."""
 
-    def __init__(self, name: Any, device: str, memory_limit: Any, steps: int) -> None:
-        self._start = perf_counter()
-        self._new_loop = lambda kind: hs.Loop((name, kind), device, steps)
-        self._loops = {"": self._new_loop("")}
+    def __init__(self, name: str, device: str, memory_limit: Any, calls: float) -> None:
+        self._start, self._steps = perf_counter(), {"cpu": 0, "gpu": 0}
+        self.loop = hs.Loop(name, device, calls)
         self.device, self.memory_limit = device, memory_limit
         self.side = "gpu" if device == "gpu" else "cpu"
 
-    @contextlib.contextmanager
-    def step(self, multiply_adds: float, kind: str = "", is_typical: bool = True) -> Iterator[None]:
-        """Only steps of one kind are compared by their work."""
-        if kind not in self._loops:
-            self._loops[kind] = self._new_loop(kind)
-        with self._loops[kind].step(multiply_adds, is_typical) as self.side:
-            yield
+    def begin(self, multiply_adds: float) -> None:
+        """A layer or an update, within one of the loop's steps."""
+        self.side = self.loop.part(multiply_adds)
+        self._steps[self.side] += 1
 
     def contract(self, equation: str, *operands: hs.BlockTensor) -> Any:
         """From left to right."""
@@ -53,16 +47,13 @@ class Devices:
         return hs.compress(*arguments, **keywords, device=device, memory_limit=self.memory_limit)
 
     def record(self, converged: bool | None, records: list[Any]) -> Run:
-        spent, steps = Counter[str](), Counter[str]()
-        for loop in self._loops.values():
-            spent.update(loop.seconds)
-            steps.update(loop.steps)
+        spent = self.loop.seconds
         seconds: dict[str, float] = {
             "contraction": spent["contraction"] + spent["vectors"],
             "truncation": spent["factorisation"],
         }
         seconds["python"] = perf_counter() - self._start - sum(seconds.values())
-        return Run(seconds, dict(steps), converged, records)
+        return Run(seconds, dict(self._steps), converged, records)
 
 
 def bond_work(leg: hs.Leg, states: int) -> float:

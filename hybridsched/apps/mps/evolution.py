@@ -89,7 +89,7 @@ def tebd(
     settings = _checked(arguments)
     shares, dt, t = layer_shares(order), settings.dt, settings.t
     layers = (len(shares) - 1) * _count(t, dt)
-    devices = Devices(("tebd", imaginary), device, memory_limit, layers)
+    devices = Devices("cooling" if imaginary else "tebd", device, memory_limit, 4 * layers)
     shared = {key: value for key, value in vars(settings).items() if key != "t"}
     file = Checkpoint(checkpoint, checkpoint_s, model, state, {"method": "tebd", **shared})
     working, notes = file.read(_FIELDS) or (state, {})
@@ -204,7 +204,8 @@ class _Evolver:
         """The left tensors are projections of the pairs, so no Schmidt value is ever divided by."""
         stack, devices, settings = point.stack, self._devices, self._settings
         left, right, gate = *stack.tensors[:: 1 - 2 * parity], self._gates.layer(parity, duration)
-        with devices.step(bond_work(left.legs[0], self._states)):
+        with devices.loop.step(work := bond_work(left.legs[0], self._states)):
+            devices.begin(work)
             pairs = devices.contract("asb,btc,uvst->auvc", left, right, gate)
             left, values, right, discarded = devices.compress(
                 *(pairs, 2, settings.max_bond, settings.cutoff),

@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 _FIRST_BOND = 24
 _NOISE = (1e-4, 1e-6, 1e-8, 0.0)
 _LANCZOS_STEPS, _MOST_LANCZOS_STEPS = 16, 1000
-_UPDATE_S = 8e-3
+_UPDATE_S, _CALLS = 8e-3, 25  # about what an update takes in Python, and its kernel calls
 _FIELDS = {"history": list, "entropy": list, "converged": bool, "records": list}
 
 
@@ -84,7 +84,7 @@ def dmrg(
         return wait_for(submit(cluster, **arguments), progress, "DMRG")
     schedule, updates = _checked(arguments), 2 * len(model) - 3
     devices = Devices(
-        ("dmrg", lanczos_steps), device, memory_limit, updates * min(sweeps, schedule.length + 2)
+        "dmrg", device, memory_limit, _CALLS * updates * min(sweeps, schedule.length + 2)
     )
     shared = {"max_bond": schedule.bonds[-1], "cutoff": schedule.cutoff}
     file = Checkpoint(checkpoint, checkpoint_s, model, state, {"method": "dmrg", **shared})

@@ -1,6 +1,6 @@
 """Two-site updates of a chain against its environments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from hybridsched.apps.mps.devices import Devices, bond_work
 _PRODUCT = "astc,pwa,wusx,xvty,qyc->puvq"
 _GROW = {True: "pwa,asb,wusx,puq->qxb", False: "qxb,asb,wusx,puq->pwa"}
 _JOIN = "asb,btc->astc"
+_SPARE_COPIES = 8  # of a pair's tensor, for its truncation
 _LEAST_NOISY_CUTOFF = 1e-15  # a density matrix resolves no lighter weight
 
 
@@ -52,27 +53,39 @@ class Sweeper:
         # A bond holds its left environment or its right one, whichever the next update needs.
         self._environments: list[Any] = [None] * (len(tensors) + 1)
         self._environments[0], self._environments[-1] = (_edge(*end, dtype) for end in ends)
-        self._is_ready = False
+        self._lacking = len(tensors) - 1  # the last bond that has had no environment yet
 
     def sweep(self, plan: Plan, on_update: Callable[[int], None]) -> Outcome:
-        count, devices, kind = len(self.tensors), self._devices, "noisy" if plan.noise else ""
-        if not self._is_ready:
-            for site in range(count - 1, 1, -1):
-                with devices.step(self._work(site - 1), kind, is_typical=False):
-                    self._grow(site, False)
-            self._is_ready = True
-        updates = [(i, True) for i in range(count - 2)] + [(i, False) for i in range(count - 1)][
-            ::-1
-        ]
-        discarded, entropy = 0.0, [0.0] * (count - 1)
-        for done, (site, rightwards) in enumerate(updates, 1):
-            with devices.step(self._work(site), kind):
-                weights, dropped = self._update(site, rightwards, plan)
-                self._grow(site if rightwards else site + 1, rightwards)
-            discarded, entropy[site] = max(discarded, dropped), float(-weights @ np.log(weights))
-            on_update(done)
+        count, devices = len(self.tensors), self._devices
+        discarded, entropy, done = 0.0, [0.0] * (count - 1), 0
+        for rightwards, sites in ((True, range(count - 2)), (False, range(count - 1)[::-1])):
+            works = [self._work(site) for site in range(count - 1)]
+            with devices.loop.step(sum(works) / len(works)):
+                while self._lacking > 1:
+                    devices.side = devices.loop.part(works[self._lacking - 1])
+                    self._prepare(self._lacking - 1, plan)
+                    self._grow(self._lacking, False)
+                    self._lacking -= 1
+                for site in sites:
+                    devices.begin(works[site])
+                    self._prepare(site, plan)
+                    weights, dropped = self._update(site, rightwards, plan)
+                    self._grow(site if rightwards else site + 1, rightwards)
+                    discarded, entropy[site] = max(discarded, dropped), -weights @ np.log(weights)
+                    on_update(done := done + 1)
         whole = self._grown(0, False).to_dense()
-        return Outcome(float(whole[0, 0, 0].real), discarded, entropy)
+        return Outcome(float(whole[0, 0, 0].real), discarded, list(map(float, entropy)))
+
+    def _prepare(self, site: int, plan: Plan) -> None:
+        """Twice what an update allocates should be free. What lies farthest off may leave."""
+
+        def idle() -> Iterator[Any]:
+            for other in sorted(range(len(self.tensors)), key=lambda i: -abs(i - site - 0.5))[:-3]:
+                yield from (self._environments[other], self.tensors[other])
+
+        tensor, channels = self.tensors[site], self._operators[site].shape[3]
+        copies = (4 if plan.noise else 2) * channels + plan.lanczos_steps + _SPARE_COPIES
+        self._devices.loop.make_room(2 * copies * tensor.shape[1] * tensor.nbytes, idle())
 
     def _work(self, site: int) -> float:
         tensor = self.tensors[site]

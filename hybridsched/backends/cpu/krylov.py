@@ -1,12 +1,15 @@
 """An orthonormal basis in the first rows of a host array."""
 
+import contextlib
 import math
 
 import numpy as np
 
+from hybridsched.backends.cpu.blas import limited_blas
 from hybridsched.backends.host_memory import Array
 
 MOST_ROWS = 1000
+_SHARED_BYTES = 2**19  # a shorter vector is done before BLAS's threads have met
 
 
 def append(rows: Array, count: int, vector: Array) -> tuple[float, float]:
@@ -15,7 +18,8 @@ def append(rows: Array, count: int, vector: Array) -> tuple[float, float]:
     One pass would let errors grow, so the rows that Lanczos expects to overlap go first.
     """
     out, last = rows[count], rows[max(count - 2, 0) : count]
-    with np.errstate(all="ignore"):
+    threads = limited_blas(1) if out.nbytes < _SHARED_BYTES else contextlib.nullcontext()
+    with threads, np.errstate(all="ignore"):
         overlaps = _overlaps(last, vector)
         np.subtract(vector, overlaps @ last, out=out)
         out -= _overlaps(rows[:count], out) @ rows[:count]

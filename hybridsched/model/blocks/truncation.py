@@ -21,12 +21,12 @@ class Truncation:
     ) -> tuple[Ints, Floats]:
         """A mask of the values that stay, and the discarded share of the weight for each owner.
 
-        Each magnitude weighs its `power`. Of equal ones the earlier stays.
+        Each magnitude weighs its `power`.
         """
         stays, sums = np.ones(len(magnitudes), bool), np.zeros((4, count))
         if self.cutoff is not None or self.max_bond is not None:
             most = min(self.max_bond or len(stays), len(stays))
-            order = np.argsort(-magnitudes, kind="stable")
+            order = np.argsort(magnitudes)
             cutoff = -1.0 if self.cutoff is None else self.cutoff
             _drop(magnitudes, owners, order, power == 2, most, cutoff, sums, stays)
         return stays, sums[0]
@@ -49,7 +49,7 @@ def _drop(
         largest[owners[i]] = max(largest[owners[i]], magnitudes[i])
         counts[owners[i]] += 1
     for is_summed in (False, True):
-        for at in range(len(order) - 1, -1, -1):
+        for at in range(len(order)):
             i = order[at]
             owner = owners[i]
             weight = magnitudes[i] / largest[owner] if magnitudes[i] else 0.0

@@ -22,15 +22,18 @@ from hybridsched.model.blocks.rows import (
     sort_rows,
 )
 from hybridsched.model.blocks.stacks import Floats
+from hybridsched.model.units import MIB
 from hybridsched.runtime.arrays import homes, may_arrive
 from hybridsched.runtime.blocks import flat
 from hybridsched.runtime.blocks.factoring import sides
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.meter import metered
+from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.request import Options
 from hybridsched.scheduling import compressions as routing
 
 _SHARE_OF_FREE = 0.4  # the factors need room too
+_routes = Recent(1024, 8 * MIB)
 
 
 @dataclass(eq=False)
@@ -106,7 +109,11 @@ class Rotating:
         nbytes = 8 * (n * (pitch + 1) + LINE)
         profiles = machine.profile(CPU), machine.profile(gpu)
         fits &= nbytes <= self._room(gpu, int(nbytes.sum()))
-        return gpu, fits & routing.for_gpu(n, pitch, self._doubles, *profiles, home != HOST)
+        key = n.tobytes(), pitch.tobytes(), self._doubles, *profiles, home != HOST
+        if (mask := _routes.get(key)) is None:
+            mask = routing.for_gpu(n, pitch, self._doubles, *profiles, home != HOST)
+            _routes.remember(key, mask, 2 * n.nbytes)
+        return gpu, fits & mask
 
     def _room(self, home: str, needed_bytes: int) -> float:
         free = this_machine().free_bytes(CPU if home == HOST else home, needed_bytes)
