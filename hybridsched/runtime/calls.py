@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
 
 _ndarray = np.ndarray
-recent, _forced = Recent(4096), Recent(4096)
+recent, _direct = Recent(4096), Recent(4096)
 
 
 def layout_of(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Hashable, ...]]:
@@ -39,31 +39,32 @@ def layout_of(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Has
     return values, (*layout,) if out is None else (*layout, "out", signature(out))
 
 
-def _wherever_they_lie(
-    operands: Sequence[Any], layout: tuple[Hashable, ...], device: str
-) -> tuple[Hashable, ...]:
-    """On a forced side, resident block tensors need no other plan for having yet to arrive."""
-    merged = [*layout]
-    for i, each in enumerate(operands):
-        if isinstance(each, Blocked) and isinstance(each._data, Resident):
-            homes = each._data.devices
-            gpus = [x for x in homes if x not in (HOST, "gpu0") and device == "gpu"]
-            merged[i] = each._structure.key, each.dtype, *(homes if gpus else (device,))
-    return (*merged,)
-
-
 def find_call(
     key: Hashable, subscripts: str | Subscripts, operands: Sequence[Any], out: Any, options: Options
-) -> "Call | BlockCall":
+) -> Any:
     """For a `key` that is not among the recent ones."""
-    if options.device == "auto" or options.memory_limit or not has_blocks(operands):
+    if out is not None or not _is_direct(operands, options):
         call: Any = make_call(subscripts, operands, out, options)
         return recent.remember(key, call, call.nbytes)
-    layout = _wherever_they_lie(operands, layout_of(operands, out)[1], options.device)
-    if (call := _forced.get(wider := (subscripts, layout, options))) is None:
-        call = make_call(subscripts, operands, out, options)
-        _forced.remember(wider, call, call.nbytes)
+    from hybridsched.runtime.blocks.direct import direct_call
+
+    # Operands that have yet to arrive need no plan of their own.
+    gpus = {home for each in operands for home in each._data.devices} - {HOST, "gpu0"}
+    layout = [each._structure.key for each in operands]
+    wider = subscripts, options, operands[0].dtype, *layout, *sorted(gpus)
+    if (call := _direct.get(wider)) is None:
+        call = metered("planning", direct_call)(subscripts, operands, options)
+        _direct.remember(wider, call, call.nbytes)
     return recent.remember(key, call, call.nbytes)
+
+
+def _is_direct(operands: Sequence[Any], options: Options) -> bool:
+    if options.device == "auto" or options.memory_limit or options.dtype is not None:
+        return False
+    return all(
+        isinstance(x, Blocked) and isinstance(x._data, Resident) and x.dtype == operands[0].dtype
+        for x in operands
+    )
 
 
 def make_call(
