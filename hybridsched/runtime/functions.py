@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 from dask.utils import funcname
-from distributed import Client, get_worker
+from distributed import Client, Status, get_worker
 
 from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.cost.operation import Demand, Graph, Operand, Task
 from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.profile import Device
-from hybridsched.errors import ClusterError, InputError
+from hybridsched.errors import ClusterError, InputError, JobCancelledError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.units import KIB
@@ -32,6 +32,9 @@ from hybridsched.runtime.tasks import Outcome, Timing
 _LEAST_S = 0.02  # calls that come without an estimate must still add up to a backlog
 _INLINE_BYTES = 256 * KIB
 _NEWS_EVERY_S = 0.2
+
+monitors: set[object] = set()
+"""Of the functions that run in this process, which may save their work when told to stop."""
 
 
 @dataclass(frozen=True)
@@ -138,10 +141,13 @@ def run(pickled: Array | SharedArray, monitored: bool, topic: str) -> Outcome:
     function, arguments, keywords = unpickled(tasks.host_value(pickled))
     if monitored:
         keywords["monitor"] = monitor
+        monitors.add(monitor)
     try:
         value = function(*arguments, **keywords)
     except (SystemExit, KeyboardInterrupt) as error:  # Dask would let these end the worker
         raise ClusterError(f"the job failed: it raised {error!r}") from None
+    finally:
+        monitors.discard(monitor)
     try:
         result = _pickled(value)
     except Exception as error:
@@ -166,6 +172,8 @@ class _Monitor:
         self._told = -math.inf
 
     def __call__(self, share: float | None = None) -> None:
+        if self._worker.status in (Status.closing, Status.closed):
+            raise JobCancelledError("the job's worker is closing")
         tasks.stop_if_cancelled(self._worker, self._key)
         if share is not None and (now := time.monotonic()) - self._told >= _NEWS_EVERY_S:
             self._told = now

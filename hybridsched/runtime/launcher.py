@@ -16,7 +16,7 @@ from hybridsched.errors import ClusterError
 from hybridsched.runtime import hardware
 from hybridsched.runtime.worker_profiles import WorkerSpec, choose_gpus, lay_out, read_profile
 
-_START_S, _STOP_S = 300.0, 5.0
+_START_S, _STOP_S = 300.0, 15.0  # a worker waits 10 s for functions that save their work
 
 
 class Workers:

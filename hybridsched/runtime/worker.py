@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any, TextIO
 
-_CLOSE_S = 2.0
+_CLOSE_S, _SAVING_S = 2.0, 10.0
 
 _CONFIG = {
     # Shared operands count toward the process's size, and plans keep to their own budget.
@@ -32,6 +32,7 @@ def main() -> None:
         cause = error.__cause__ or error
         with contextlib.suppress(OSError, ValueError):
             print(" ".join((str(cause) or repr(cause)).split()), file=answer, flush=True)
+    _await_monitored()
     _leave(orders["scratch"])
 
 
@@ -40,7 +41,15 @@ def _watch_launcher(orphaned: threading.Event) -> None:
         pass
     orphaned.set()
     time.sleep(_CLOSE_S)
+    _await_monitored()
     os._exit(0)
+
+
+def _await_monitored() -> None:
+    functions = sys.modules.get("hybridsched.runtime.functions")
+    deadline = time.monotonic() + _SAVING_S
+    while functions and functions.monitors and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def _leave(scratch: str) -> None:
