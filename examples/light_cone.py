@@ -47,5 +47,10 @@ if __name__ == "__main__":
     parser.add_argument("--t", type=float, default=16.0)
     parser.add_argument("--out", type=Path, default=Path("light_cone.png"))
     options = parser.parse_args()
-    draw(*melt(options.sites, options.jz, options.t), options.jz).savefig(options.out, dpi=150)
+    if not options.out.parent.is_dir():
+        parser.error(f"there is no folder {options.out.parent}")
+    try:
+        draw(*melt(options.sites, options.jz, options.t), options.jz).savefig(options.out, dpi=150)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
     print(f"saved to {options.out}")

@@ -13,6 +13,8 @@ import pytest
 
 import hybridsched as hs
 from hybridsched.apps import mps
+from hybridsched.apps.mps.jobs import on_cluster
+from hybridsched.apps.mps.scans import checked
 from hybridsched.cost.profile import NOMINAL_CPU, Device, linear_curve
 from hybridsched.runtime import functions
 from hybridsched.scheduling.router import Snapshot, route
@@ -163,8 +165,9 @@ def test_scans_that_are_refused(tmp_path):
 
 
 def test_a_cancelled_run_stops_at_its_next_step(cluster, tmp_path):
-    submit, mark = sys.modules[mps.tebd.__module__].submit, tmp_path / "running"
-    job = submit(cluster, **dimer(1.0), dt=0.1, t=1e5, callback=lambda _: mark.touch())
+    mark = tmp_path / "running"
+    run = {**dimer(1.0), "dt": 0.1, "t": 1e5, "callback": lambda _: mark.touch()}
+    job = on_cluster(cluster, mps.tebd, *checked(mps.tebd, run))
     until(lambda: job.progress > 0)
     assert mark.exists() and job.report().tasks[0].name == "tebd"
     job.cancel()
@@ -175,6 +178,20 @@ def test_a_cancelled_run_stops_at_its_next_step(cluster, tmp_path):
             )
         )
     )
+
+
+def test_closing_lets_a_monitored_function_save_its_work(tmp_path):
+    def work(monitor):
+        try:
+            while True:
+                (tmp_path / "started").touch(), monitor(), time.sleep(0.01)
+        finally:
+            time.sleep(0.5), (tmp_path / "saved").touch()
+
+    with hs.Cluster(cpu_workers=1, gpus=0) as own:
+        own.call(work, monitored=True)
+        until((tmp_path / "started").exists)
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.gpu

@@ -82,6 +82,23 @@ def test_noise_leaves_a_local_minimum():
     assert mps.dmrg(model, start, 16)[0] == pytest.approx(lowest("fermion", 8, terms, "N", 3)[0])
 
 
+@pytest.mark.parametrize("unit", [1e-12, 1e-4, 1e8])
+def test_any_unit_of_energy(unit):
+    model = mps.xxz(12, unit, jxy=unit)
+    assert mps.dmrg(model, mps.neel(model), 64)[0] / unit == pytest.approx(
+        -5.142090632841, abs=1e-9
+    )
+
+
+def test_particles_tunnel_to_a_deeper_well():
+    potential = [0.0] * 6 + [10.0] * 6 + [-1.0] * 6
+    terms = [(-1, "Cd", i + x, "C", i + 1 - x) for i in range(17) for x in (0, 1)]
+    model = model_of(mps.fermion(), 18, [*terms, *[(v, "N", i) for i, v in enumerate(potential)]])
+    levels = np.linalg.eigvalsh(np.diag(potential) - np.eye(18, k=-1))
+    energy, _ = mps.dmrg(model, mps.product_state(model, ["full"] * 4 + ["empty"] * 14), 32)
+    assert energy == pytest.approx(levels[:4].sum(), abs=1e-9)
+
+
 def test_an_excited_eigenstate_is_left():
     model = mps.xxz(6, conserve=None)
     energy, _ = mps.dmrg(model, mps.product_state(model, ["up"]), 8)
@@ -135,6 +152,11 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     assert energy == pytest.approx(expected, abs=1e-12) and energy < first - 1e-6
     assert state.to_dense() == pytest.approx(unbroken.to_dense(), abs=1e-10)
     assert state.run.steps["cpu"] == 2 * 13
+    with pytest.raises(hs.InputError, match="another noise"):
+        mps.dmrg(**run, checkpoint=path, noise=0.1)
+    run |= {"sweeps": 40, "tolerance": 1, "checkpoint": path}
+    assert not mps.dmrg(**run)[1].run.steps["cpu"]
+    assert mps.dmrg(**run, entropy_tolerance=1e-7)[1].run.steps["cpu"]
 
 
 def test_the_kept_checkpoint_resumes(tmp_path):
@@ -179,7 +201,7 @@ def test_environments_leave_a_gpu_that_is_full(device):
         ({"model": LONE, "state": mps.neel(LONE)}, "at least 2 sites"),
         ({"state": mps.neel(mps.hubbard(4))}, "site 0"),
         ({"max_bond": []}, "at least one"),
-        ({"max_bond": 2.5}, "max_bond"),
+        ({"max_bond": np.array(2.5)}, "max_bond"),
         ({"noise": [np.nan]}, "noise must be a finite"),
         ({"lanczos_steps": 1}, "lanczos_steps"),
         ({"sweeps": 0}, "sweeps"),

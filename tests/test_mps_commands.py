@@ -90,6 +90,8 @@ def test_a_resumed_run_has_its_whole_table(command, monkeypatch):
     rows = json.loads(Path("a.json").read_text())["runs"][0]["rows"]
     assert seen == [1, 2, 3, 3, 4] and [row["time"] for row in rows] == [0, 0.1, 0.2, 0.3, 0.4]
     assert rows[-1]["Sz"] == pytest.approx(free_spins([1, 1, 0] * 2, 0.4), abs=1e-6)
+    for longer in ([], ["--t", 0.6]):
+        assert "observed Sz" in command(*arguments, *longer, "--observe", "energy", code=2).err
 
 
 def test_dmrg_on_a_ladder(command):
@@ -115,12 +117,15 @@ def test_a_sweep_runs_on_an_embedded_cluster(command):
 
 def test_failures_lose_nothing_else(command, monkeypatch):
     monkeypatch.setattr(plots, "draw", lambda *_: 1 / 0)
-    options = ["--t", 0.2, "--jxy", "1,2", "--max-bond", "0,8", "--in-process", "--no-conserve"]
+    options = ["--t", 0.2, "--jxy", "1,2", "--max-bond", "7,8", "--in-process", "--no-conserve"]
+    options += ["--checkpoint", "run.npz"]
+    for jxy in (1, 2):
+        Path(f"run-jxy={jxy}.0,max_bond=7.npz").write_text("another program's")
     observed = ["--observe", "Sz", "--observe", "Sp"]
     printed = command(
         "tebd", *FREE, *options, *observed, "--out", "a.csv", "--plot", "a.png", code=1
     )
-    assert "jxy=2.0,max_bond=0: max_bond" in printed.err and "a.png could not" in printed.err
+    assert "jxy=2.0,max_bond=7: " in printed.err and "a.png could not" in printed.err
     rows = read_csv("a.csv")
     assert len(rows) == 6 and abs(float(rows[-1]["Sp_0_imag"])) < 1e-12
     assert spins(rows[-1]) == pytest.approx(free_spins(NEEL, 0.2, jxy=2), abs=1e-5)
@@ -136,6 +141,7 @@ def test_failures_lose_nothing_else(command, monkeypatch):
         ("tebd --jz 1,1.0", "same value twice"),
         ("tebd --sites 1", "sites"),
         ("tebd --dt 0", "dt"),
+        ("tebd --dt 0.1,0", "dt"),
         ("tebd --order 3", "order"),
         ("tebd --every 0", "--every"),
         ("tebd --observe Sq", "no operator 'Sq'"),

@@ -122,7 +122,7 @@ def test_a_non_hermitian_evolution_is_normalised_with_a_warning(caplog):
 def test_long_imaginary_steps_do_not_overflow():
     model = mps.xxz(2, jz=1e4, jxy=1e4)
     state = mps.tebd(model, mps.neel(model), 10.0, 10.0, imaginary=True)
-    assert state.energy(model) == pytest.approx(-7500)
+    assert state.energy(model) == pytest.approx(-7500) and state.time == 0
 
 
 def test_truncation_is_tenpys(device):
@@ -202,6 +202,33 @@ def test_an_interrupt_keeps_the_last_whole_step(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         mps.tebd(model, mps.neel(model), 0.1, 1, callback=callback, checkpoint=tmp_path / "run")
     assert mps.load(tmp_path / "run").time == pytest.approx(0.2)
+
+
+def test_initial_states_are_told_apart_by_phases_but_not_by_gauge(tmp_path):
+    model = mps.xxz(6)
+    forth, back = (mps.tebd(model, mps.neel(model), x, 5 * x, cutoff=0) for x in (0.2, -0.2))
+    first = mps.tebd(model, forth, 0.1, 0.1, checkpoint=tmp_path / "run")
+    again = mps.tebd(model, forth.canonical(), 0.1, 0.1, checkpoint=tmp_path / "run")
+    assert abs(first.overlap(again)) == pytest.approx(1) and sum(again.run.steps.values()) == 1
+    with pytest.raises(hs.InputError, match="another initial state"):
+        mps.tebd(model, back, 0.1, 0.1, checkpoint=tmp_path / "run")
+
+
+def test_records_may_be_complex_and_others_are_refused_at_once(tmp_path):
+    model, steps = mps.xxz(4), []
+
+    def run(t, record):
+        def callback(step):
+            steps.append(step.number), step.records.append(record)
+
+        return mps.tebd(
+            model, mps.neel(model), 0.1, t, callback=callback, checkpoint=tmp_path / "a"
+        )
+
+    run(0.1, np.array([1 + 2j]))
+    with pytest.raises(hs.InputError, match="of type set"):
+        run(5.0, {1})
+    assert run(0.2, "x").run.records == [[1 + 2j], "x"] and steps == [1, 2, 2]
 
 
 def test_the_kept_checkpoint_resumes(tmp_path):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import logging
 import math
 import os
@@ -85,7 +84,9 @@ def tebd(
     """
     arguments = dict(locals())
     if arguments.pop("cluster") is not None:
-        return wait_for(submit(cluster, **arguments), progress, "TEBD")
+        return wait_for(
+            on_cluster(cluster, tebd, arguments, *estimate(arguments)), progress, "TEBD"
+        )
     settings = _checked(arguments)
     shares, dt, t = layer_shares(order), settings.dt, settings.t
     layers = (len(shares) - 1) * _count(t, dt)
@@ -100,7 +101,7 @@ def tebd(
         raise InputError(f"{checkpoint} has already come to {point.elapsed:g}, beyond t = {t:g}")
     first, origin = point.number, point.elapsed
     steps = first + _count(t - origin, dt)
-    file.offer(functools.partial(evolver.snapshot, point, records, len(records)))
+    file.offer(functools.partial(evolver.snapshot, point), records)
     if not notes:
         file.write()  # so that a folder that is missing is known at once
     try:
@@ -115,7 +116,7 @@ def tebd(
                     step = evolver.told(point, steps, records)
                     show(f"t {step.time:g}, bond {step.bond}, discarded {step.discarded:.1e}", done)
                     stops = callback is not None and is_true(callback(step))
-                file.offer(functools.partial(evolver.snapshot, point, records, len(records)))
+                file.offer(functools.partial(evolver.snapshot, point), records)
                 if stops:
                     break
     except BaseException:
@@ -127,17 +128,12 @@ def tebd(
     return evolver.state(closed, devices.record(None, records))
 
 
-def submit(cluster: Any, **given: Any) -> Any:
-    """`tebd` as a job, after the checks that need no worker."""
-    bound = inspect.signature(tebd).bind(**given)
-    bound.apply_defaults()
-    arguments, model = bound.arguments | {"cluster": None}, given["model"]
-    settings = _checked(arguments)
+def estimate(arguments: dict[str, Any]) -> tuple[float, float]:
+    """Checks all of `tebd`'s arguments, and gives a run's multiply-adds and seconds in Python."""
+    settings, model = _checked(arguments), arguments["model"]
     layers = (len(layer_shares(settings.order)) - 1) * _count(settings.t, settings.dt)
     side = min(settings.max_bond or 256, 2 ** min(len(model) // 2, 20)) * model.sites[0].dimension
-    return on_cluster(
-        cluster, tebd, arguments, 10.0 * layers * len(model) * side**3, layers * _LAYER_S
-    )
+    return 10.0 * layers * len(model) * side**3, layers * _LAYER_S
 
 
 @dataclass(frozen=True)
@@ -186,19 +182,21 @@ class _Evolver:
         return self._closed[1]
 
     def state(self, point: _Point, run: Run | None = None, as_it_is: bool = False) -> State:
-        facts, devices = (self._time + point.elapsed, point.discarded, run), self._devices
+        time = self._time + point.elapsed * (not self._settings.imaginary)
+        facts, devices = (time, point.discarded, run), self._devices
         if self._is_unitary or as_it_is:
             return StackedState(point.stack, *facts, devices.side, devices.memory_limit)
         return RoughState(point.stack.ring.sites, point.stack.chain, *facts, devices)
 
     def told(self, point: _Point, steps: int, records: list[Any]) -> Step:
-        facts = self._time + point.elapsed, point.stack.bond, point.discarded, records
+        time = self._time * (not self._settings.imaginary) + point.elapsed
+        facts = time, point.stack.bond, point.discarded, records
         return Step(point.number, steps, *facts, lambda: self.state(self.closed(point)))
 
-    def snapshot(self, point: _Point, records: list[Any], count: int) -> tuple[State, State, Notes]:
+    def snapshot(self, point: _Point) -> tuple[State, State, Notes]:
         notes = {"number": point.number, "elapsed": point.elapsed, "pending": point.pending}
         working = self.state(point, as_it_is=True)
-        return self.state(self.closed(point)), working, notes | {"records": records[:count]}
+        return self.state(self.closed(point)), working, notes
 
     def _layer(self, point: _Point, parity: int, duration: float) -> _Point:
         """The left tensors are projections of the pairs, so no Schmidt value is ever divided by."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import logging
 import math
 import os
@@ -35,8 +34,9 @@ _log = logging.getLogger(__name__)
 _FIRST_BOND = 24
 _NOISE = (1e-4, 1e-6, 1e-8, 0.0)
 _LANCZOS_STEPS, _MOST_LANCZOS_STEPS = 16, 1000
+_REDUCTION = 0.01  # a fixed bound on the residual would stop at weak couplings and tunnelling
 _UPDATE_S, _CALLS = 8e-3, 25  # about what an update takes in Python, and its kernel calls
-_FIELDS = {"history": list, "entropy": list, "converged": bool, "records": list}
+_FIELDS = {"history": list, "entropy": list, "records": list}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ def dmrg(
     model: Model,
     state: State,
     max_bond: int | Sequence[int],
-    cutoff: float | None = 1e-14,
+    cutoff: float | None = 1e-24,
     *,
     sweeps: int = 40,
     tolerance: float = 1e-11,
@@ -76,20 +76,26 @@ def dmrg(
 
     `max_bond` and `noise` may list a value for each sweep, of which the last repeats. A single
     `max_bond` is reached by doubling. Sweeps end once both lists have, and a sweep has changed the
-    energy by at most `tolerance` times max(1, |energy|), and no bond's entropy by more than any
+    energy by at most the share `tolerance`, and no bond's entropy by more than any
     `entropy_tolerance`. `lanczos_steps` fixes each update's products. The rest is as in `tebd`.
     """
     arguments = dict(locals())
     if arguments.pop("cluster") is not None:
-        return wait_for(submit(cluster, **arguments), progress, "DMRG")
+        return wait_for(
+            on_cluster(cluster, dmrg, arguments, *estimate(arguments)), progress, "DMRG"
+        )
     schedule, updates = _checked(arguments), 2 * len(model) - 3
     devices = Devices(
         "dmrg", device, memory_limit, _CALLS * updates * min(sweeps, schedule.length + 2)
     )
-    shared = {"max_bond": schedule.bonds[-1], "cutoff": schedule.cutoff}
-    file = Checkpoint(checkpoint, checkpoint_s, model, state, {"method": "dmrg", **shared})
-    working, notes = file.read(_FIELDS) or (state, {key: kind() for key, kind in _FIELDS.items()})
-    history, entropy, converged, records = (notes[key] for key in _FIELDS)
+    shared: Notes = {"method": "dmrg", "cutoff": schedule.cutoff}
+    shared |= {
+        "max_bond": np.ravel(max_bond).tolist(),
+        "noise": None if noise is None else schedule.noises,
+    }
+    file = Checkpoint(checkpoint, checkpoint_s, model, state, shared)
+    working, notes = file.read(_FIELDS) or (state, {key: [] for key in _FIELDS})
+    history, entropy, records = (notes[key] for key in _FIELDS)
     sweeper = Sweeper(model.mpo(), _tensors(working), devices)
 
     def made(run: Any = None) -> State:
@@ -97,25 +103,21 @@ def dmrg(
         return RoughState(model.sites, lambda: tensors, state.time, dropped, run, devices)
 
     def offer() -> None:
-        values = list(history), entropy, converged, list(records)
-        file.offer(
-            functools.partial(_snapshot, made(), [*sweeper.tensors], dict(zip(_FIELDS, values)))
-        )
+        notes = {"history": list(history), "entropy": entropy}
+        file.offer(functools.partial(_snapshot, made(), [*sweeper.tensors], notes), records)
 
     if not history:
         offer()
         file.write()  # so that a folder that is missing is known at once
-    converged = converged and schedule.is_settled(history, tolerance)
     try:
         with progress_bar(progress, "DMRG", updates) as show:
-            while len(history) < sweeps and not converged:
-                plan = schedule.plan(history, len(model))
+            while len(history) < sweeps and not schedule.is_settled(history):
+                plan = schedule.plan(len(history))
                 outcome = sweeper.sweep(plan, functools.partial(show, _remark(history)))
                 change = outcome.energy - history[-1][0] if history else None
-                history.append((outcome.energy, outcome.discarded))
-                drift = np.abs(np.subtract(outcome.entropy, entropy or math.inf)).max()
-                converged, entropy = schedule.is_settled(history, tolerance), outcome.entropy
-                converged &= entropy_tolerance is None or bool(drift <= entropy_tolerance)
+                drift = np.abs(np.subtract(outcome.entropy, entropy or 0)).max()
+                history.append((outcome.energy, outcome.discarded, float(drift)))
+                entropy = outcome.entropy
                 bond = max(each.shape[2] for each in sweeper.tensors)
                 facts = plan.number, outcome.energy, change, bond, outcome.discarded, plan.noise
                 stops = callback is not None and is_true(callback(Sweep(*facts, made(), records)))
@@ -123,54 +125,51 @@ def dmrg(
                 if stops:
                     break
             else:
-                if not converged and tolerance and sweeps > 1:
+                if tolerance and sweeps > 1 and not schedule.is_settled(history):
                     _log.warning("DMRG has not converged in %d sweeps", len(history))
     except BaseException:
         with contextlib.suppress(Exception):
             file.write()
         raise
     file.write()
-    return history[-1][0], made(devices.record(converged, records))
+    return history[-1][0], made(devices.record(schedule.is_settled(history), records))
 
 
-def submit(cluster: Any, **given: Any) -> Any:
-    """`dmrg` as a job, after the checks that need no worker."""
-    bound = inspect.signature(dmrg).bind(**given)
-    bound.apply_defaults()
-    arguments, model = bound.arguments | {"cluster": None}, given["model"]
-    schedule = _checked(arguments)
-    updates = 2 * len(model) * min(given.get("sweeps", math.inf), schedule.length + 2)
+def estimate(arguments: dict[str, Any]) -> tuple[float, float]:
+    """Checks all of `dmrg`'s arguments, and gives a run's multiply-adds and seconds in Python."""
+    schedule, model = _checked(arguments), arguments["model"]
+    updates = 2 * len(model) * min(arguments["sweeps"], schedule.length + 2)
     side = min(schedule.bonds[-1], 4 ** min(len(model) // 2, 10)) * model.sites[0].dimension
-    return on_cluster(cluster, dmrg, arguments, 20.0 * updates * side**3, updates * _UPDATE_S)
+    return 20.0 * updates * side**3, updates * _UPDATE_S
 
 
 @dataclass(frozen=True)
 class _Schedule:
-    """A history has each sweep's energy and discarded weight."""
+    """A history has for each sweep its energy, discarded weight and largest change of entropy."""
 
     bonds: list[int]
     noises: list[float]
     cutoff: float | None
     lanczos_steps: int | None
+    tolerance: float
+    entropy_tolerance: float
+    coupling: float
 
     @property
     def length(self) -> int:
         return max(len(self.bonds), len(self.noises))
 
-    def plan(self, history: Sequence[Sequence[float]], sites: int) -> Plan:
-        """An update need be no more exact than the truncation, nor than what sweeps still gain."""
-        done = len(history)
+    def plan(self, done: int) -> Plan:
         bond, noise = self.bonds[: done + 1][-1], self.noises[: done + 1][-1]
-        gain = abs(history[-1][0] - history[-2][0]) if done > 1 else 1e-4
-        residual = 0.01 * math.sqrt(max(gain / sites, history[-1][1] if done else 0, 1e-16))
-        if self.lanczos_steps:
-            return Plan(done + 1, bond, self.cutoff, noise, self.lanczos_steps, 0.0)
-        return Plan(done + 1, bond, self.cutoff, noise, _LANCZOS_STEPS, residual)
+        lanczos = (self.lanczos_steps, 0.0) if self.lanczos_steps else (_LANCZOS_STEPS, _REDUCTION)
+        return Plan(done + 1, bond, self.cutoff, noise, *lanczos)
 
-    def is_settled(self, history: Sequence[Sequence[float]], tolerance: float) -> bool:
-        if len(history) < max(self.length, 2) or not tolerance:
+    def is_settled(self, history: Sequence[Sequence[float]]) -> bool:
+        if len(history) < max(self.length, 2) or not self.tolerance:
             return False
-        return abs(history[-1][0] - history[-2][0]) <= tolerance * max(abs(history[-1][0]), 1)
+        (before, _, _), (energy, _, drift) = history[-2:]
+        allowed = self.tolerance * max(abs(energy), self.coupling)
+        return abs(energy - before) <= allowed and drift <= self.entropy_tolerance
 
 
 def _checked(given: dict[str, Any]) -> _Schedule:
@@ -187,12 +186,12 @@ def _checked(given: dict[str, Any]) -> _Schedule:
     cutoff, steps = given["cutoff"], given["lanczos_steps"]
     cutoff = None if cutoff is None else number(cutoff, "cutoff", 0, 1)
     steps = None if steps is None else whole(steps, "lanczos_steps", 2, _MOST_LANCZOS_STEPS)
-    for name in ("tolerance", "checkpoint_s"):
-        number(given[name], name, 0)
-    number(given["entropy_tolerance"] or 0, "entropy_tolerance", 0)
+    number(given["checkpoint_s"], "checkpoint_s", 0)
+    tolerance, drift = number(given["tolerance"], "tolerance", 0), given["entropy_tolerance"]
+    drift = math.inf if drift is None else number(drift, "entropy_tolerance", 0)
     model.mpo()
     model.check_hermitian()
-    return _Schedule(bonds, noises, cutoff, steps)
+    return _Schedule(bonds, noises, cutoff, steps, tolerance, drift, model.coupling)
 
 
 def _remark(history: Sequence[Sequence[float]]) -> str:
@@ -200,7 +199,8 @@ def _remark(history: Sequence[Sequence[float]]) -> str:
 
 
 def _listed(value: Any, name: str) -> list[Any]:
-    values = list(value) if isinstance(value, list | tuple | range | np.ndarray) else [value]
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    values = list(value) if isinstance(value, list | tuple | range) else [value]
     if not values:
         raise InputError(f"{name} needs at least one value")
     return values

@@ -80,6 +80,13 @@ class Model:
         """A digest of the sites and the terms, in whatever order these were added."""
         return self._fingerprint
 
+    @property
+    def coupling(self) -> float:
+        """The median size of the terms on two sites, or without any, of all. 1 if H is zero."""
+        sizes = [abs(x.coefficient) * abs(x.left).max() * abs(x.right).max() for x in self._terms]
+        joining = [size for size, x in zip(sizes, self._terms) if size and x.first != x.last]
+        return float(np.median(joining or [size for size in sizes if size] or [1]))
+
     def __len__(self) -> int:
         return len(self._sites)
 

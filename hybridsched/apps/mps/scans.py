@@ -2,18 +2,23 @@
 
 import inspect
 import os
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from hybridsched.apps.mps import evolution, ground_state
+from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.errors import InputError
 
 Arguments = dict[str, Any]
 Show = Callable[[float], None]
 
 _POLL_S = 0.05
+_ESTIMATES: dict[Any, Callable[[Arguments], tuple[float, float]]] = {
+    evolution.tebd: evolution.estimate,
+    ground_state.dmrg: ground_state.estimate,
+}
 
 
 def scan(
@@ -33,8 +38,9 @@ def scan(
     from rich.console import Console
     from rich.progress import Progress
 
-    submit = _submitter(function)
-    calls = _checked(function, runs, common)
+    if not any(function is each for each in _ESTIMATES):
+        raise InputError(f"a scan runs mps.tebd or mps.dmrg, not {function!r:.80}")
+    calls = _calls(function, runs, common)
     with Progress(console=Console(stderr=True), transient=True, disable=not progress) as bar:
         task = bar.add_task(f"{len(calls):,} runs", total=len(calls))
 
@@ -44,7 +50,7 @@ def scan(
         if cluster is None:
             results = _in_turn(function, calls, show)
         else:
-            results = _as_jobs(submit, cluster, calls, show)
+            results = _as_jobs(function, cluster, calls, show)
     errors = {i: each for i, each in enumerate(results) if isinstance(each, Exception)}
     if errors and len(errors) == len(results):
         raise errors[0]
@@ -53,14 +59,14 @@ def scan(
     return results
 
 
-def _submitter(function: Any) -> Callable[..., Any]:
-    home = getattr(function, "__module__", None) or ""
-    if not home.startswith(f"{__package__}.") or function.__name__ not in ("tebd", "dmrg"):
-        raise InputError(f"a scan runs mps.tebd or mps.dmrg, not {function!r:.80}")
-    return sys.modules[home].submit
+def checked(function: Callable[..., Any], given: Arguments) -> tuple[Arguments, float, float]:
+    """All of a run's arguments, and its estimate. Raises what the run would at its start."""
+    bound = inspect.signature(function).bind(**given)
+    bound.apply_defaults()
+    return bound.arguments, *_ESTIMATES[function](bound.arguments)
 
 
-def _checked(function: Callable[..., Any], runs: Any, common: Arguments) -> list[Arguments]:
+def _calls(function: Callable[..., Any], runs: Any, common: Arguments) -> list[Arguments]:
     if isinstance(runs, Mapping) or not isinstance(runs, Iterable):
         raise InputError(f"runs must be a list of dicts of arguments, not {type(runs).__name__}")
     signature, calls, writers = inspect.signature(function), [], dict[str, int]()
@@ -91,13 +97,17 @@ def _in_turn(function: Callable[..., Any], calls: list[Arguments], show: Show) -
 
 
 def _as_jobs(
-    submit: Callable[..., Any], cluster: Any, calls: list[Arguments], show: Show
+    function: Callable[..., Any], cluster: Any, calls: list[Arguments], show: Show
 ) -> list[Any]:
     """An interrupted scan cancels its jobs."""
+
+    def submit(arguments: Arguments) -> Any:
+        return on_cluster(cluster, function, *checked(function, arguments))
+
     entries, jobs = [], []
     try:
         for arguments in calls:
-            entries.append(_or_error(submit, cluster, **arguments))
+            entries.append(_or_error(submit, arguments))
             if not isinstance(entries[-1], Exception):
                 jobs.append(entries[-1])
         while waiting := [job for job in jobs if not job.wait(0)]:

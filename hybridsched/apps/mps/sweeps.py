@@ -14,7 +14,6 @@ _PRODUCT = "astc,pwa,wusx,xvty,qyc->puvq"
 _GROW = {True: "pwa,asb,wusx,puq->qxb", False: "qxb,asb,wusx,puq->pwa"}
 _JOIN = "asb,btc->astc"
 _SPARE_COPIES = 8  # of a pair's tensor, for its truncation
-_LEAST_NOISY_CUTOFF = 1e-15  # a density matrix resolves no lighter weight
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,8 @@ class Plan:
     cutoff: float | None
     noise: float
     lanczos_steps: int
-    residual: float
+    reduction: float
+    """Of an update's residual; 0 makes all the steps."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Sweeper:
             lambda x: devices.contract(_PRODUCT, x, *around),
             theta,
             plan.lanczos_steps,
-            plan.residual,
+            reduction=plan.reduction,
         )[1]
         if plan.noise:
             left, weights, right, discarded = self._split_noisily(theta, around, rightwards, plan)
@@ -145,7 +145,7 @@ class Sweeper:
         rho, norm = density(theta, ""), reached.norm()
         if norm:
             rho += density(reached * (plan.noise**0.5 / norm), "x")
-        cutoff = max(plan.cutoff or 0, _LEAST_NOISY_CUTOFF) ** 2  # its values are the weights
+        cutoff = (plan.cutoff or 0) ** 2  # its values are the weights
         left, weights, right, _ = self._devices.compress(
             rho, 2, plan.max_bond, cutoff, isometry="left" if rightwards else "right"
         )

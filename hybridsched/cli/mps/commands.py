@@ -106,7 +106,7 @@ def dmrg(
     conserve: Conserve = True,
     state: Initial = "neel",
     max_bond: MaxBond = None,
-    cutoff: Cutoff = 1e-14,
+    cutoff: Cutoff = 1e-24,
     sweeps: Annotated[int, typer.Option(help="At most this many.")] = 40,
     tolerance: Annotated[float, typer.Option(help="Of the energy's relative change.")] = 1e-11,
     noise: Annotated[

@@ -9,6 +9,7 @@ from hybridsched.cli.output import as_json
 from hybridsched.errors import InputError
 
 Row = dict[str, Any]
+_ALWAYS = ("time", "bond", "discarded", "entropy")
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,21 @@ class Observer:
         return row | {"entropy": state.entropy().tolist()}
 
     def __call__(self, step: Any) -> None:
+        self.check_rows(step.records)
         if step.number % self.every == 0 or step.number == step.steps:
-            step.records.append(self.at(step.state))
+            step.records.append(self.at(step.time, step.state))
 
-    def at(self, state: mps.State) -> Row:
-        return {"time": float(f"{state.time:.14g}"), **self.measure(state)}
+    def at(self, time: float, state: mps.State) -> Row:
+        return {"time": float(f"{time:.14g}"), **self.measure(state)}
+
+    def check_rows(self, rows: Sequence[Any]) -> None:
+        """Those of a checkpoint cannot be measured again."""
+        if rows and not (isinstance(rows[0], dict) and rows[0].keys() == {*_ALWAYS, *self.names}):
+            found = [x for x in rows[0] if x not in _ALWAYS] if isinstance(rows[0], dict) else []
+            raise InputError(
+                f"the checkpoint's run observed {', '.join(found) or 'nothing'}; "
+                "give the same --observe, or another --checkpoint"
+            )
 
 
 def record_sweep(sweep: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import hybridsched as hs
 from hybridsched.apps import mps
+from hybridsched.apps.mps.scans import checked
 from hybridsched.cli.mps.cases import Case
 from hybridsched.cli.mps.measuring import Observer, record_sweep
 from hybridsched.cli.mps.outputs import Outputs
@@ -49,6 +50,8 @@ class Place:
         asked = self.scheduler or self.cpu_workers is not None or self.gpus is not None
         if len(runs) == 1 and not asked:
             return [function(**runs[0], **common)]
+        for run in runs:  # before a cluster starts, and before any run does
+            checked(function, run | common)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"run \d+ failed")  # the outputs say so
             if self.in_process:
@@ -92,8 +95,9 @@ def evolve(
         if isinstance(found, Exception):
             results.append(Result(case, error=found))
         else:
-            later = found.run.records if found.run else []  # a duration of 0 makes no run
-            results.append(Result(case, found, [observer.at(case.state), *later]))
+            observer.check_rows(found.run.records)
+            first = observer.at(0 if settings["imaginary"] else case.state.time, case.state)
+            results.append(Result(case, found, [first, *found.run.records]))
     outputs.write(results, settings)
 
 

@@ -29,12 +29,13 @@ def lanczos(
     start: BlockTensor,
     steps: int = 30,
     tolerance: float = 0.0,
+    reduction: float = 0.0,
 ) -> tuple[float, BlockTensor, float]:
     """`value, vector, residual` after at most `steps` products with a Hermitian operator.
 
-    It stops early once the residual's norm is within a `tolerance` above 0. The operator gets
-    resident tensors with every block that the legs of `start` allow, so that one plan serves all
-    steps, and must keep those legs. The vector has norm 1 and is resident.
+    It stops early once the residual's norm is within `tolerance`, or `reduction` times that of the
+    start. The operator gets resident tensors with every block that the legs of `start` allow, so
+    that one plan serves all steps, and must keep those legs. The vector has norm 1 and is resident.
     """
     if not isinstance(start, BlockTensor):
         raise InputError(f"the start must be a BlockTensor, not {type(start).__name__}")
@@ -42,8 +43,9 @@ def lanczos(
         raise InputError(
             f"steps must be an integer from 1 to {krylov.MOST_ROWS}, not {steps!r:.80}"
         )
-    if not (isinstance(tolerance, numbers.Real) and float(tolerance) >= 0):
-        raise InputError(f"tolerance must be a number from 0, not {tolerance!r:.80}")
+    for name, value in (("tolerance", tolerance), ("reduction", reduction)):
+        if not (isinstance(value, numbers.Real) and float(value) >= 0):
+            raise InputError(f"{name} must be a number from 0, not {value!r:.80}")
     structure = with_all_blocks(start._structure)
     basis = _Basis(structure.size, steps + 1)
     if not 0 < (norm := basis.append(_widened(start, structure))[1]) < math.inf:
@@ -64,10 +66,11 @@ def lanczos(
         rounding = float(np.finfo(made.dtype).eps) * (max(map(abs, diagonal)) + max(lengths))
         if length <= _EXHAUSTED * rounding:
             break
-        if tolerance and _lowest(diagonal, lengths)[2] <= max(tolerance, _ROUNDINGS * rounding):
+        wanted = max(tolerance, reduction * lengths[0])
+        if wanted and _lowest(diagonal, lengths)[2] <= max(wanted, _ROUNDINGS * rounding):
             break
-    value, weights, residual = _lowest(diagonal, lengths)
-    return value, BlockTensor._make(structure, basis.combination(weights)), residual
+    lowest, weights, residual = _lowest(diagonal, lengths)
+    return lowest, BlockTensor._make(structure, basis.combination(weights)), residual
 
 
 def _lowest(diagonal: list[float], lengths: list[float]) -> tuple[float, Any, float]:
