@@ -171,7 +171,7 @@ def test_each_matrix_goes_where_it_ends_soonest():
     gpu = profile_from_record(json.loads((DATA / "calibration_v1.json").read_text()))
     cpu = replace(NOMINAL_CPU, threads=16, gemm={"float64": linear_curve(2e-6, 2e11)})
 
-    def on_gpu(sides, is_there, cpu=cpu):
+    def on_gpu(sides, is_there, cpu=cpu, gpu=gpu):
         n = np.array(sides)
         return compressions.for_gpu(n, pitches(n, 2), 2, cpu, gpu, is_there).tolist()
 
@@ -179,4 +179,6 @@ def test_each_matrix_goes_where_it_ends_soonest():
     assert on_gpu([12, 9, 4], False) == [False] * 3
     assert on_gpu([600, 500], False) == [True] * 2
     assert on_gpu([70] * 100, False, NOMINAL_CPU) == [True] * 100
-    assert 0 < sum(on_gpu([300] * 20 + [4] * 200_000, False)) < 200_020
+    laptops = replace(gpu, gemm={"float64": linear_curve(2e-6, 3e11)})
+    shared = on_gpu([200] * 100 + [60] * 100 + [9] * 100, True, gpu=laptops)
+    assert 20 < sum(shared[:100]) < 80

@@ -87,7 +87,7 @@ def test_a_race_ends_near_the_better_side(cpu_rate, gpu_fixed_s, gpu_rate, plate
     for work in (*np.geomspace(1e3, plateau, 30), *plateau * rng.uniform(0.9, 1.1, 300)):
         times = {"cpu": 1e-4 + work / cpu_rate, "gpu": gpu_fixed_s + work / gpu_rate}
         side, noise = race.choose(work), rng.choice([1, 1.05, 1.2, 20], p=[0.4, 0.4, 0.18, 0.02])
-        race.observe(side, work, times[side] * noise)
+        race.observe(side, work, 20 * times[side] * noise, 20)
         spent_s.append(times[side]), best_s.append(min(times.values()))
     assert sum(spent_s) < 1.25 * sum(best_s) and sum(spent_s[-150:]) < 1.05 * sum(best_s[-150:])
 
@@ -96,7 +96,7 @@ def test_a_loop_keeps_to_a_forced_side_and_divides_its_time(device):
     loop, t = hs.Loop("test", device), hs.put(hs.BlockTensor.random([LEG, LEG.dual()]))
     with loop.step(1e3) as side:
         hs.compress(t, device=side)
-        assert side == loop.part(1) == device
+        assert side == device
     assert loop.seconds["vectors"] == 0
     assert all(loop.seconds[kind] > 0 for kind in ("contraction", "factorisation", "python"))
     with pytest.raises(hs.InputError, match="multiply_adds"), loop.step(np.nan):
@@ -108,7 +108,7 @@ def test_tensors_leave_a_gpu_only_for_want_of_room():
     plain = hs.BlockTensor.random([LEG, LEG.dual()], seed=0)
     loop, t = hs.Loop("room"), 2 * hs.put(plain, "gpu")
     with loop.step(1e12) as side:
-        assert (side, loop.part(1e9), loop.part(10)) == ("gpu", "gpu", "cpu")
+        assert side == "gpu"
         loop.make_room(1000, [t])
         assert t.devices == ("gpu0",)
         loop.make_room(2**60, [None, t])

@@ -46,9 +46,9 @@ _SVD = {
     Method.BIDIAGONAL: _Table({16: 8e-4, 32: 1.5e-3, 128: 0.011, 512: 0.062, 4096: 4.0}),
 }
 
-# One-sided Jacobi. A step rotates each row with one other, and uses no tensor cores.
-_CORE_SWEEPS, _PAIR_S, _DOUBLE_S = 8, 2.5e-8, 1.5e-10
-_GPU_SWEEPS, _STEP_S, _CARD_LANES, _TENSOR_GAIN = 12, 1.2e-6, 132 * 512, 1.5
+# One-sided Jacobi. It uses no tensor cores. A GPU's times fit matrices of 60 to 530 rows.
+_CORE_SWEEPS, _PAIR_S, _DOUBLE_S = 8, 2.5e-8, 2.5e-10
+_ROW_S, _ROW_POWER, _CARD_LANES, _TENSOR_GAIN = 1.8e-6, 1.35, 132 * 512, 1.5
 
 
 def core_seconds(
@@ -98,5 +98,5 @@ def rotation_core_seconds(n: Ints, pitch: Ints, parts: int, cpu: Profile) -> Flo
 def rotation_gpu_seconds(n: Ints, pitch: Ints, gpu: Profile) -> tuple[Floats, Floats]:
     """For each matrix: the time of its steps one after another, and its share of the card's."""
     slowness = max(_GPU_MULTIPLY_ADDS_PER_S / gpu.gemm["float64"].rate / _TENSOR_GAIN, 1)
-    serial_s = _GPU_SWEEPS * _STEP_S * n
+    serial_s = _ROW_S * n**_ROW_POWER
     return serial_s * slowness**0.5, serial_s * slowness * n * gpu_lanes(pitch) / (2 * _CARD_LANES)

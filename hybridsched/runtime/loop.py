@@ -13,7 +13,7 @@ from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.meter import Kind, meter
 from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.request import parse_device
-from hybridsched.scheduling.races import SIDES, Race, is_tiny
+from hybridsched.scheduling.races import SIDES, Race
 
 _CUDA_START_S = 1.0
 _races = Recent(256)
@@ -52,20 +52,15 @@ class Loop:
             self.seconds[kind] += seconds
         self._made += launches
         if launches:  # planning varies far more from step to step than between devices
-            self._race.observe(side, work, (whole_s - spent.get("planning", 0.0)) / launches)
+            self._race.observe(side, work, whole_s - spent.get("planning", 0.0), launches)
 
-    def part(self, multiply_adds: float) -> str:
-        """The device for a part of the current step: the step's, or the cores if it is tiny."""
-        is_small = is_tiny(_count(multiply_adds, "multiply_adds"))
-        return "cpu" if self._device == "auto" and is_small else self._side
-
-    def make_room(self, nbytes: int, idle: Iterable[Any]) -> None:
+    def make_room(self, nbytes: float, idle: Iterable[Any]) -> None:
         """While the step's GPU has fewer bytes free, resident tensors leave it, in this order."""
         if self._side == "cpu":
             return
         machine = this_machine()
         gpu = machine.gpus()[0][0]
-        if (missing := _count(nbytes, "nbytes") - machine.free_bytes(gpu, nbytes)) <= 0:
+        if (missing := nbytes - machine.free_bytes(gpu, nbytes)) <= 0:
             return
         for each in idle:
             data = getattr(each, "_data", each)

@@ -11,7 +11,9 @@ from hybridsched.cost.profile import NOMINAL_CPU, Profile
 from hybridsched.model.blocks.charges import Ints
 
 _GPU_CALL_S = 2e-4  # three launches, with their tables and waits
-_MIXING, _MIXING_S = 1.1, 8e-4  # a second workspace, a thread, and a copy each way
+# Cores that take work from a GPU need a workspace and copies, and their threads then spin, which
+# slows the one that feeds it.
+_MIXING, _MIXING_S = 1.2, 3e-3
 
 
 def is_trivial(n: Ints, pitch: Ints, parts: int) -> bool:
@@ -39,7 +41,8 @@ def for_gpu(n: Ints, pitch: Ints, parts: int, cpu: Profile, gpu: Profile, is_the
     moved = total[2][::-1, ::-1] if is_there else total[2]
     copy_s = copy_seconds(gpu.link.download, moved) + copy_seconds(gpu.link.upload, moved)
     end_s = np.maximum(gpu_s, cpu_s + copy_s) if is_there else np.maximum(gpu_s + copy_s, cpu_s)
-    end_s[:, 1:-1] = _MIXING * end_s[:, 1:-1] + _MIXING_S
+    hindered = slice(0 if is_there else 1, -1)
+    end_s[:, hindered] = _MIXING * end_s[:, hindered] + _MIXING_S
     takes_small, count = divmod(int(end_s.argmin()), len(n) + 1)
     mask = np.arange(len(n)) < count
     return mask[::-1] if takes_small else mask

@@ -9,11 +9,11 @@ SIDES = ("cpu", "gpu")
 # on one thread or card.
 _PRIOR = {"cpu": (1e-4, 1e9), "gpu": (1.6e-4, 3e11)}
 _WINDOW, _LEAST_SAMPLES = 8, 2
-_PLATEAU, _FIRST_RETRY = 5, 64
+_WARM_CALLS = 24  # the first ones on a side wait for copies and for new memory
+_PLATEAU, _FIRST_RETRY = 12, 32
 _WORTH_A_TRY, _WORTH_A_RETRY, _WORTH_A_MOVE = 1.5, 1.2, 1.04
 _PATIENCE = 0.015  # the share of a plateau's time that each step of a try may waste
 _MOST_DISTRUST = 6
-_TINY = 0.2  # of a call's fixed time on the cores
 
 
 class Race:
@@ -60,22 +60,16 @@ class Race:
         is_due = self._visits >= _FIRST_RETRY and (self._visits >> 1).bit_count() == 1
         return rival if is_due and odds < _WORTH_A_RETRY else best
 
-    def observe(self, side: str, multiply_adds: float, seconds: float) -> None:
+    def observe(self, side: str, multiply_adds: float, seconds: float, calls: int) -> None:
         size = _size(multiply_adds)
         samples = self._samples.setdefault((side, size), deque(maxlen=_WINDOW))
-        samples.append(seconds / self._prior_s(side, multiply_adds))
-        if len(samples) >= _LEAST_SAMPLES:
+        samples.append(seconds / calls / self._prior_s(side, multiply_adds))
+        if len(samples) >= min(max(_WARM_CALLS / calls, _LEAST_SAMPLES), _WINDOW):
             self._ratios[side] = self._ratios[side] | {size: min(samples)}
 
     def _prior_s(self, side: str, multiply_adds: float) -> float:
         fixed_s, rate = _PRIOR[side]
         return fixed_s + multiply_adds / (rate * self._threads[side])
-
-
-def is_tiny(multiply_adds: float) -> bool:
-    """Whether one core is done before a GPU has begun."""
-    fixed_s, rate = _PRIOR["cpu"]
-    return multiply_adds < _TINY * fixed_s * rate
 
 
 def _size(multiply_adds: float) -> int:

@@ -1,8 +1,10 @@
 """The legs that a chain of tensors must have, and its canonical form."""
 
+import itertools
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,18 +27,28 @@ def canonical_form(
     isometries: list[hs.BlockTensor] = []
     result: list[hs.BlockTensor] = []
     centre, schmidt = _normalised(hs.put(chain[0]), 0), [np.ones(1)]
-    with devices.loop.step(sum(works) / len(works)):
-        for i, tensor in enumerate(chain[1:], 1):
-            devices.begin(works[i])
-            devices.loop.make_room(_ROOM * tensor.nbytes, isometries)
-            isometry, _, rest, _ = devices.compress(centre, 2, isometry="left")
-            centre = _normalised(devices.contract("ab,bsc->asc", rest, _normalised(tensor, i)), i)
+
+    def rightwards(i: int) -> tuple[hs.BlockTensor, hs.BlockTensor]:
+        isometry, _, rest, _ = devices.compress(centre, 2, isometry="left")
+        joined = devices.contract("ab,bsc->asc", rest, _normalised(hs.put(chain[i]), i))
+        return isometry, _normalised(joined, i)
+
+    def leftwards() -> tuple[hs.BlockTensor, Array, hs.BlockTensor]:
+        rest, values, isometry, _ = devices.compress(centre, 1, normalise=True)
+        return devices.contract("asb,bc->asc", isometries[-1], rest), values, isometry
+
+    def idle() -> Iterator[hs.BlockTensor]:
+        return itertools.chain(chain, isometries, result)
+
+    with devices.step(sum(works) / len(works)):
+        for i in range(1, len(chain)):
+            isometry, centre = devices.with_room(
+                _ROOM * centre.nbytes, idle, partial(rightwards, i)
+            )
             isometries.append(isometry)
         while isometries:
-            devices.begin(works[len(isometries)])
-            devices.loop.make_room(_ROOM * centre.nbytes, result)
-            rest, values, isometry, _ = devices.compress(centre, 1, normalise=True)
-            centre = devices.contract("asb,bc->asc", isometries.pop(), rest)
+            centre, values, isometry = devices.with_room(_ROOM * centre.nbytes, idle, leftwards)
+            isometries.pop()
             result.append(isometry)
             schmidt.append(values)
     return [centre, *result[::-1]], [np.ones(1), *schmidt[::-1]]

@@ -1,11 +1,16 @@
 """The device of each step of a run, and where the run's time went."""
 
-from collections.abc import Mapping
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import hybridsched as hs
+
+Result = TypeVar("Result")
+_SHARED_WORK = 1e8  # a smaller truncation is over before the cores could help a GPU
 
 
 @dataclass(frozen=True)
@@ -26,14 +31,29 @@ class Devices:
 
     def __init__(self, name: str, device: str, memory_limit: Any, calls: float) -> None:
         self._start, self._steps = perf_counter(), {"cpu": 0, "gpu": 0}
-        self.loop = hs.Loop(name, device, calls)
+        self._loop = hs.Loop(name, device, calls)
         self.device, self.memory_limit = device, memory_limit
         self.side = "gpu" if device == "gpu" else "cpu"
+        self._shares = False
 
-    def begin(self, multiply_adds: float) -> None:
-        """A layer or an update, within one of the loop's steps."""
-        self.side = self.loop.part(multiply_adds)
-        self._steps[self.side] += 1
+    @contextlib.contextmanager
+    def step(self, multiply_adds: float, parts: int = 1) -> Iterator[None]:
+        """So many layers or updates, of this much work each."""
+        with self._loop.step(multiply_adds) as self.side:
+            self._shares = self.device == "auto" and multiply_adds > _SHARED_WORK
+            self._steps[self.side] += parts
+            yield
+
+    def with_room(
+        self, nbytes: int, idle: Callable[[], Iterable[Any]], work: Callable[[], Result]
+    ) -> Result:
+        """Free memory may be in fragments, so work that finds none is done again with all of it."""
+        self._loop.make_room(nbytes, idle())
+        if self.side == "gpu":
+            with contextlib.suppress(hs.MemoryLimitError):
+                return work()
+            self._loop.make_room(math.inf, idle())
+        return work()
 
     def contract(self, equation: str, *operands: hs.BlockTensor) -> Any:
         """From left to right."""
@@ -43,11 +63,11 @@ class Devices:
 
     def compress(self, *arguments: Any, **keywords: Any) -> Any:
         """Beside a GPU, the cores may take the blocks that suit them."""
-        device = "auto" if self.device == "auto" and self.side == "gpu" else self.side
+        device = "auto" if self._shares and self.side == "gpu" else self.side
         return hs.compress(*arguments, **keywords, device=device, memory_limit=self.memory_limit)
 
     def record(self, converged: bool | None, records: list[Any]) -> Run:
-        spent = self.loop.seconds
+        spent = self._loop.seconds
         seconds: dict[str, float] = {
             "contraction": spent["contraction"] + spent["vectors"],
             "truncation": spent["factorisation"],

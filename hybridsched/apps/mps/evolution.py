@@ -37,6 +37,7 @@ LEAST_CUTOFF = 1e-28
 """Lighter vectors are rounding errors, which would widen even the bond that closes the ring."""
 _SLACK = 1e-9  # of a step, within which the duration is a whole number of them
 _LAYER_S = 4e-3
+_SECTOR_WORK = 2000  # what a sector's many small blocks cost a core, in multiply-adds
 _FIELDS = {"number": int, "elapsed": float, "pending": float, "records": list}
 
 
@@ -202,8 +203,8 @@ class _Evolver:
         """The left tensors are projections of the pairs, so no Schmidt value is ever divided by."""
         stack, devices, settings = point.stack, self._devices, self._settings
         left, right, gate = *stack.tensors[:: 1 - 2 * parity], self._gates.layer(parity, duration)
-        with devices.loop.step(work := bond_work(left.legs[0], self._states)):
-            devices.begin(work)
+        bonds = left.legs[0]
+        with devices.step(bond_work(bonds, self._states) + _SECTOR_WORK * len(bonds.sizes)):
             pairs = devices.contract("asb,btc,uvst->auvc", left, right, gate)
             left, values, right, discarded = devices.compress(
                 *(pairs, 2, settings.max_bond, settings.cutoff),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,24 +60,21 @@ class Sweeper:
         count, devices = len(self.tensors), self._devices
         discarded, entropy, done = 0.0, [0.0] * (count - 1), 0
         for rightwards, sites in ((True, range(count - 2)), (False, range(count - 1)[::-1])):
-            works = [self._work(site) for site in range(count - 1)]
-            with devices.loop.step(sum(works) / len(works)):
+            work = sum(map(self._work, range(count - 1))) / (count - 1)
+            with devices.step(work, len(sites)):
                 while self._lacking > 1:
-                    devices.side = devices.loop.part(works[self._lacking - 1])
-                    self._prepare(self._lacking - 1, plan)
-                    self._grow(self._lacking, False)
+                    self._at(self._lacking, plan, partial(self._grow, self._lacking, False))
                     self._lacking -= 1
                 for site in sites:
-                    devices.begin(works[site])
-                    self._prepare(site, plan)
-                    weights, dropped = self._update(site, rightwards, plan)
-                    self._grow(site if rightwards else site + 1, rightwards)
+                    update = partial(self._update, site, rightwards, plan)
+                    weights, dropped = self._at(site, plan, update)
+                    self._at(site, plan, partial(self._grow, site + 1 - rightwards, rightwards))
                     discarded, entropy[site] = max(discarded, dropped), -weights @ np.log(weights)
                     on_update(done := done + 1)
         whole = self._grown(0, False).to_dense()
         return Outcome(float(whole[0, 0, 0].real), discarded, list(map(float, entropy)))
 
-    def _prepare(self, site: int, plan: Plan) -> None:
+    def _at(self, site: int, plan: Plan, work: Callable[[], Any]) -> Any:
         """Twice what an update allocates should be free. What lies farthest off may leave."""
 
         def idle() -> Iterator[Any]:
@@ -85,7 +83,7 @@ class Sweeper:
 
         tensor, channels = self.tensors[site], self._operators[site].shape[3]
         copies = (4 if plan.noise else 2) * channels + plan.lanczos_steps + _SPARE_COPIES
-        self._devices.loop.make_room(2 * copies * tensor.shape[1] * tensor.nbytes, idle())
+        return self._devices.with_room(2 * copies * tensor.shape[1] * tensor.nbytes, idle, work)
 
     def _work(self, site: int) -> float:
         tensor = self.tensors[site]

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any
@@ -13,6 +14,8 @@ from hybridsched.backends.gpu import cublas, tables
 from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
+
+_STRANDED_S = 5.0
 
 
 class Lane:
@@ -38,6 +41,8 @@ class Card:
             self.compute = Lane(self._workspace)
             self.recording = Lane(self._workspace)
         self.table_pool = cupy.cuda.MemoryPool()
+        self._stranded = 0.0, 0
+        """When an allocation last failed, and the pool's free bytes, which were of no use to it."""
         self.launching = threading.Lock()
         self.kernels = functools.cache(self._compile)
 
@@ -50,6 +55,7 @@ class Card:
             with self.compute.stream:
                 return cupy.cuda.alloc(nbytes)
         except cupy.cuda.memory.OutOfMemoryError:
+            self._stranded = time.monotonic(), cupy.get_default_memory_pool().free_bytes()
             raise self._no_room(nbytes) from None
 
     def allocate_table(self, nbytes: int) -> Any:
@@ -86,7 +92,11 @@ class Card:
         with self.current():
             pool = cupy.get_default_memory_pool()
             free = runtime.memGetInfo()[0] + pool.free_bytes()
-            return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+            if pool.get_limit():
+                free = min(free, pool.get_limit() - pool.used_bytes())
+            failed, fragments = self._stranded
+            is_recent = time.monotonic() - failed < _STRANDED_S
+            return max(free - min(fragments, pool.free_bytes()) * is_recent, 0)
 
     def describe(self) -> tuple[str, int]:
         """The model and its total memory."""
