@@ -24,7 +24,7 @@ from hybridsched.apps import mps
 
 SITES, STEPS, BOND = 100, 100, 100
 LARGE_BOND, LARGE_STEPS = 400, 2
-LONG_SITES, LONG_STEPS = 1000, 4
+LONG_SITES, LONG_STEPS = 1000, 20
 CHAIN_SITES, LADDER_SITES, U = 64, 20, 4.0
 DMRG_BOND, DMRG_CPU_BOND = 1000, 200
 _LARGEST_DEVIATION = 0.05  # the summed discarded weight of a long run is too large to bound much

@@ -38,8 +38,10 @@ CASES = {
 }
 DEVICES = ("auto", "gpu", "cpu")
 TARGET = Target(1.1, 1.0, is_ratio=True)
-ROUNDS = 7
-_HOPELESS = 2.0  # a forced device that is this much slower than the other runs no more
+LEAST_ROUNDS, MOST_ROUNDS, RACE_S = 7, 60, 10.0
+# A forced device runs no more once it has been this much slower than the other: in its first call,
+# and in the best of four.
+_HOPELESS = 2.0, 1.3
 _SPIN_S = 0.12  # OpenBLAS's threads would disturb the next process for this long
 
 _Pools = dict[str, ProcessPoolExecutor]
@@ -69,7 +71,10 @@ def _race(
         loading.result()
     samples: dict[str, list[float]] = {device: [] for device in DEVICES}
     running, firsts = set(DEVICES), []
-    for number, order in zip(range(ROUNDS + 1), itertools.cycle(itertools.permutations(DEVICES))):
+    orders, end = itertools.cycle(itertools.permutations(DEVICES)), time.monotonic() + RACE_S
+    for number, order in zip(range(MOST_ROUNDS + 1), orders):
+        if number > LEAST_ROUNDS and time.monotonic() > end:
+            break
         dt = another_dt()
         for device in filter(running.__contains__, order):
             call = pools[device].submit(_advance, device, bond, steps, dt, not number)
@@ -81,11 +86,14 @@ def _race(
             if notes["steps"]["cpu"]:
                 time.sleep(_SPIN_S)
         fast, slow = sorted(("cpu", "gpu"), key=lambda device: min(samples[device]))
-        if min(samples[slow]) > _HOPELESS * min(samples[fast]) and (number or slow == "cpu"):
+        if min(samples[slow]) > _HOPELESS[number > 2] * min(samples[fast]) and (
+            number or slow == "cpu"
+        ):
             running.discard(slow)
     timed = {x: Timed(s[0], statistics.median(s[1:] or s), len(s)) for x, s in samples.items()}
     notes = last_notes | {
-        "samples_ms": {x: [round(1e3 * t) for t in s] for x, s in samples.items()}
+        f"{x}_quartiles_ms": np.round(np.percentile(s[1:] or s, [25, 50, 75]) * 1e3, 1).tolist()
+        for x, s in samples.items()
     }
     best = min(("cpu", "gpu"), key=lambda device: timed[device].median_s)
     yield Row(

@@ -112,6 +112,14 @@ def test_backwards_undoes_forwards():
     assert back.overlap(mps.neel(model)) == pytest.approx(1, abs=1e-12)
 
 
+def test_a_term_added_between_calls_counts():
+    model = chain("spins")[0]
+    first = mps.tebd(model, mps.neel(model), 0.1, 0.1, cutoff=0, order=4)
+    second = mps.tebd(model.add(2.0, "Sz", 1), first, 0.1, 0.1, cutoff=0, order=4)
+    matrix = chain("spins", (2.0, "Sz", 1))[1]
+    assert second.to_dense() == pytest.approx(evolved(matrix, first, -0.1j), abs=1e-6)
+
+
 def test_a_non_hermitian_evolution_is_normalised_with_a_warning(caplog):
     model, matrix = chain("spins", (0.8, "Sp", 1, "Sm", 2))
     state = mps.tebd(model, mps.neel(model), 0.1, 0.3, cutoff=0, order=4)

@@ -14,7 +14,7 @@ import numpy as np
 
 from hybridsched.apps.mps.checkpoints import Checkpoint, Notes
 from hybridsched.apps.mps.devices import Devices, Run, bond_work
-from hybridsched.apps.mps.gates import ORDERS, Gates, layer_shares
+from hybridsched.apps.mps.gates import ORDERS, gates_for, layer_shares
 from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.apps.mps.model import Model
 from hybridsched.apps.mps.runs import (
@@ -165,7 +165,7 @@ class _Evolver:
         self._settings, self._devices, self._time = settings, devices, time
         rate = -1.0 if settings.imaginary else -1j
         self.start = stack_of(state, np.result_type(rate, model.dtype, state.dtype))
-        self._gates = Gates(self.start.ring, model.bond_hamiltonians(), rate)
+        self._gates = gates_for(self.start.ring, model.bond_hamiltonians(), rate)
         self._is_unitary = _is_hermitian(model) and not settings.imaginary
         self._states = max(site.dimension for site in model.sites)
         self._closed: tuple[_Point, _Point] | None = None

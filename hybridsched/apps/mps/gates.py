@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import is_
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from hybridsched.apps.mps.stacked import Ring
 _OUTER = 1 / (4 - 4 ** (1 / 3))  # Suzuki's fourth order is five steps of the second
 _STAGES = {2: (1.0,), 4: (_OUTER, _OUTER, 1 - 4 * _OUTER, _OUTER, _OUTER)}
 _TAYLOR_TERMS = 14  # exact to rounding for a norm of up to 1/4
+_KEPT_LAYERS = 32
 
 ORDERS = tuple(_STAGES)
 
@@ -29,18 +31,34 @@ class Gates:
     """exp(rate * duration * h) for the bonds of one parity. Equal bonds are worked out once."""
 
     def __init__(self, ring: Ring, bonds: Sequence[Array], rate: complex) -> None:
-        self._ring, self._rate = ring, rate
+        self._ring, self._rate, self._given = ring, rate, bonds
         distinct: dict[tuple[tuple[int, ...], bytes], Array] = {}
         self._bonds = [distinct.setdefault((h.shape, h.tobytes()), h) for h in bonds]
         self._distinct = list(distinct.values())
         self._layers: dict[tuple[int, float], hs.BlockTensor] = {}
 
+    def serves(self, ring: Ring, bonds: Sequence[Array], rate: complex) -> bool:
+        """A model gives the same arrays until a term is added."""
+        return (ring, rate) == (self._ring, self._rate) and all(map(is_, bonds, self._given))
+
     def layer(self, parity: int, duration: float) -> hs.BlockTensor:
-        if (key := (parity, duration)) not in self._layers:
+        if (layer := self._layers.get(key := (parity, duration))) is None:
+            if len(self._layers) >= _KEPT_LAYERS:
+                self._layers = {}
             made = {id(h): _exponential(self._rate * duration * h) for h in self._distinct}
             matrices = [made[id(h)] for h in self._bonds[parity::2]]
-            self._layers[key] = hs.put(self._ring.gate(parity, matrices))
-        return self._layers[key]
+            layer = self._layers[key] = hs.put(self._ring.gate(parity, matrices))
+        return layer
+
+
+_last: list[Gates] = []
+
+
+def gates_for(ring: Ring, bonds: Sequence[Array], rate: complex) -> Gates:
+    """The last ones are kept, for scripts that make one call for each step."""
+    fitting = [each for each in _last if each.serves(ring, bonds, rate)]
+    _last[:] = fitting = fitting or [Gates(ring, bonds, rate)]
+    return fitting[0]
 
 
 def _exponential(h: Array) -> Array:

@@ -33,6 +33,15 @@ class Ring:
         self.legs = [self.joined(rows[x::2], self.own[x::2]) for x in (0, 1)]
         self.firsts = _firsts(self.own)
 
+    @cached_property
+    def places(self) -> list[list[tuple[int, Array]]]:
+        """By parity and physical sector: the site, and the numbers of the states there."""
+        states = {x: np.split(x.positions, np.cumsum(x.sizes)[:-1]) for x in set(self.own)}
+        return [
+            [(i, each) for i in range(parity, self.count, 2) for each in states[self.own[i]]]
+            for parity in (0, 1)
+        ]
+
     def joined(self, charges: Sequence[Array], legs: Sequence[hs.Leg]) -> hs.Leg:
         sizes = np.concatenate([leg.sizes for leg in legs])
         return hs.Leg(np.concatenate(charges), sizes, 1, (None, *self.modulus))
@@ -109,11 +118,7 @@ class Stack:
         ring = self.ring
         found: list[Array] = [np.zeros((x.extent,) * 2, self.tensors[0].dtype) for x in ring.own]
         for parity, (tensor, values) in enumerate(zip(self.tensors, self.schmidt)):
-            places = [
-                (i, where)
-                for i, leg in list(enumerate(ring.own))[parity::2]
-                for where in np.split(leg.positions, np.cumsum(leg.sizes)[:-1])
-            ]
+            places = ring.places[parity]
             whole = hs.contract(
                 "asb,a,atb->st",
                 *(tensor, values**2, tensor.conj()),
