@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import urllib.request
 
 import block_strategies as blocks
@@ -14,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from references import assert_close, circuit, hamiltonian_product, random
 from strategies import blas_cases, small_cases
+from waiting import until
 
 import hybridsched as hs
 from hybridsched.planning import graphs
@@ -30,13 +30,6 @@ def long_job(cluster):
     """Minutes of work on operands of a few megabytes."""
     tall = np.ones((100_000, 8))
     return cluster.submit("ak,bk,al,bl->", tall, tall, tall, tall, **LONG_JOB)
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")

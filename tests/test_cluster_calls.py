@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from waiting import until
 
 import hybridsched as hs
 from hybridsched.apps import mps
@@ -18,13 +19,6 @@ from hybridsched.apps.mps.scans import checked
 from hybridsched.cost.profile import NOMINAL_CPU, Device, linear_curve
 from hybridsched.runtime import functions
 from hybridsched.scheduling.router import Snapshot, route
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture(scope="module")
