@@ -117,7 +117,10 @@ def _sweeps(bond: int, device: str, target: Target) -> Iterator[Row]:
 def _sweep(
     case: str, model: Any, terms: Any, bond: int, device: str, target: Target
 ) -> Iterator[Row]:
-    """Both sides start from one canonical state, and build their environments in the timed part."""
+    """Our first sweep and TeNPy's start from one canonical state. Environments are timed too.
+
+    Our later sweeps continue, and find the plans of sizes that have not changed.
+    """
     rough, energies = saturated_ground_state(model, bond, device), []
     start = mps.State(rough.sites, rough.tensors, rough.schmidt)
 

@@ -96,6 +96,8 @@ def _race(
         for x, s in samples.items()
     }
     best = min(("cpu", "gpu"), key=lambda device: timed[device].median_s)
+    # With the first call, and with those in which `auto` tries the slower side.
+    notes["ratio_of_totals"] = sum(samples["auto"][: len(samples[best])]) / sum(samples[best])
     yield Row(
         f"{method}, χ = {bond}", timed["auto"], f"device={best!r}", timed[best], TARGET, notes
     )

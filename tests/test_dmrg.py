@@ -14,6 +14,7 @@ from scipy.sparse.linalg import eigsh
 
 import hybridsched as hs
 from hybridsched.apps import mps
+from hybridsched.scheduling.races import Race
 
 DATA = Path(__file__).parent / "data"
 CASES = json.loads((DATA / "dmrg.json").read_text())["cases"]
@@ -97,6 +98,25 @@ def test_particles_tunnel_to_a_deeper_well():
     levels = np.linalg.eigvalsh(np.diag(potential) - np.eye(18, k=-1))
     energy, _ = mps.dmrg(model, mps.product_state(model, ["full"] * 4 + ["empty"] * 14), 32)
     assert energy == pytest.approx(levels[:4].sum(), abs=1e-9)
+
+
+def test_two_nearly_degenerate_states_mix():
+    """Deep in the Ising phase the ground state is a sum of both Néel states, so Sz vanishes."""
+    model = mps.xxz(34, 4.0)
+    state = mps.dmrg(model, mps.neel(model), 48)[1]
+    assert state.run.converged and np.abs(state.expect("Sz")).max() < 1e-3
+
+
+def test_the_bond_doubles_only_while_that_helps(tmp_path):
+    def bonds(sites, max_bond, **options):
+        model = mps.xxz(sites)
+        options["callback"] = lambda sweep: sweep.records.append(sweep.bond)
+        return mps.dmrg(model, mps.neel(model), max_bond, **options)[1].run.records
+
+    assert bonds(6, 10**18)[3:] == [8]
+    assert bonds(14, 100, noise=1e-6, sweeps=4, tolerance=0, lanczos_steps=2) == [25, 50, 100, 100]
+    first = bonds(14, 100, sweeps=2, checkpoint=tmp_path / "run")
+    assert first[1] > 50 and bonds(14, 100, checkpoint=tmp_path / "run")[:3] == [*first, 100]
 
 
 def test_an_excited_eigenstate_is_left():
@@ -191,6 +211,25 @@ def test_environments_leave_a_gpu_that_is_full(device):
     finally:
         pool.set_limit(0)
     assert state.run.steps["gpu"] > 100
+
+
+@pytest.mark.gpu
+def test_the_cores_take_over_from_a_gpu_without_room(monkeypatch):
+    from hybridsched.backends.gpu.cuda import Card
+
+    def refuse(card, nbytes):
+        raise card._no_room(nbytes)
+
+    monkeypatch.setattr(Race, "choose", lambda *_: "gpu")
+    model = mps.xxz(12)
+    mps.dmrg(model, mps.neel(model), 4, device="gpu", sweeps=1)  # so that it is calibrated
+    monkeypatch.setattr(Card, "allocate", refuse)
+    energy, state = mps.dmrg(model, mps.neel(model), 64)
+    later = mps.tebd(model, state, 0.1, 0.1)
+    assert energy == pytest.approx(-5.142090632841) and later.run.steps == {"cpu": 3, "gpu": 0}
+    assert later.expect("Sz") == pytest.approx(0, abs=1e-6)
+    with pytest.raises(hs.MemoryLimitError, match="GPU 0"):
+        mps.tebd(model, state, 0.1, 0.1, device="gpu")
 
 
 @pytest.mark.parametrize(

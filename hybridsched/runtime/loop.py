@@ -56,7 +56,7 @@ class Loop:
 
     def make_room(self, nbytes: float, idle: Iterable[Any]) -> None:
         """While the step's GPU has fewer bytes free, resident tensors leave it, in this order."""
-        if self._side == "cpu":
+        if self._side == "cpu" or not nbytes:
             return
         machine = this_machine()
         gpu = machine.gpus()[0][0]

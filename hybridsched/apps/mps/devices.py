@@ -41,18 +41,24 @@ class Devices:
         """So many layers or updates, of this much work each."""
         with self._loop.step(multiply_adds) as self.side:
             self._shares = self.device == "auto" and multiply_adds > _SHARED_WORK
-            self._steps[self.side] += parts
             yield
+            self._steps[self.side] += parts
 
     def with_room(
         self, nbytes: int, idle: Callable[[], Iterable[Any]], work: Callable[[], Result]
     ) -> Result:
-        """Free memory may be in fragments, so work that finds none is done again with all of it."""
-        self._loop.make_room(nbytes, idle())
-        if self.side == "gpu":
-            with contextlib.suppress(hs.MemoryLimitError):
+        """Free memory may be in fragments, so work that finds none is done again with all of it.
+
+        If the device is ours to choose, the cores then take the rest of the step.
+        """
+        for wanted in (nbytes, math.inf) if self.side == "gpu" else ():
+            self._loop.make_room(wanted, idle())
+            try:
                 return work()
-            self._loop.make_room(math.inf, idle())
+            except hs.MemoryLimitError:
+                if wanted == math.inf and self.device == "gpu":
+                    raise
+        self.side = "cpu"
         return work()
 
     def contract(self, equation: str, *operands: hs.BlockTensor) -> Any:

@@ -186,7 +186,8 @@ class _Evolver:
         time = self._time + point.elapsed * (not self._settings.imaginary)
         facts, devices = (time, point.discarded, run), self._devices
         if self._is_unitary or as_it_is:
-            return StackedState(point.stack, *facts, devices.side, devices.memory_limit)
+            device = "cpu" if devices.side == "cpu" else devices.device
+            return StackedState(point.stack, *facts, device, devices.memory_limit)
         return RoughState(point.stack.ring.sites, point.stack.chain, *facts, devices)
 
     def told(self, point: _Point, steps: int, records: list[Any]) -> Step:
@@ -204,14 +205,18 @@ class _Evolver:
         stack, devices, settings = point.stack, self._devices, self._settings
         left, right, gate = *stack.tensors[:: 1 - 2 * parity], self._gates.layer(parity, duration)
         bonds = left.legs[0]
-        with devices.step(bond_work(bonds, self._states) + _SECTOR_WORK * len(bonds.sizes)):
-            pairs = devices.contract("asb,btc,uvst->auvc", left, right, gate)
-            left, values, right, discarded = devices.compress(
-                *(pairs, 2, settings.max_bond, settings.cutoff),
+
+        def update() -> Any:
+            return devices.compress(
+                devices.contract("asb,btc,uvst->auvc", left, right, gate),
+                *(2, settings.max_bond, settings.cutoff),
                 weights=stack.schmidt[parity],
                 normalise=True,
                 groups=0,
             )
+
+        with devices.step(bond_work(bonds, self._states) + _SECTOR_WORK * len(bonds.sizes)):
+            left, values, right, discarded = devices.with_room(0, tuple, update)
         if len(np.unique(right.legs[0].charges[:, 0])) < stack.ring.count // 2:
             raise InputError(f"a step of {settings.dt:g} leaves nothing of the state; shorten dt")
         tensors, schmidt = (left, right), (stack.schmidt[parity], values)

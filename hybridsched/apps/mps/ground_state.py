@@ -1,9 +1,8 @@
-"""Two-site DMRG: the schedule of its sweeps, and when it has converged."""
+"""Two-site DMRG: a run from its start or checkpoint to its end."""
 
 import contextlib
 import functools
 import logging
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,23 +17,16 @@ from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.apps.mps.model import Model
 from hybridsched.apps.mps.runs import (
     RoughState,
-    check_start,
     is_true,
-    number,
     progress_bar,
     wait_for,
 )
-from hybridsched.apps.mps.sites import whole
+from hybridsched.apps.mps.schedule import Done, checked_schedule
 from hybridsched.apps.mps.state import State
-from hybridsched.apps.mps.sweeps import Plan, Sweeper
-from hybridsched.errors import InputError
+from hybridsched.apps.mps.sweeps import Sweeper
 
 _log = logging.getLogger(__name__)
 
-_FIRST_BOND = 24
-_NOISE = (1e-4, 1e-6, 1e-8, 0.0)
-_LANCZOS_STEPS, _MOST_LANCZOS_STEPS = 16, 1000
-_REDUCTION = 0.01  # a fixed bound on the residual would stop at weak couplings and tunnelling
 _UPDATE_S, _CALLS = 8e-3, 25  # about what an update takes in Python, and its kernel calls
 _FIELDS = {"history": list, "entropy": list, "records": list}
 
@@ -84,22 +76,23 @@ def dmrg(
         return wait_for(
             on_cluster(cluster, dmrg, arguments, *estimate(arguments)), progress, "DMRG"
         )
-    schedule, updates = _checked(arguments), 2 * len(model) - 3
-    devices = Devices(
-        "dmrg", device, memory_limit, _CALLS * updates * min(sweeps, schedule.length + 2)
-    )
-    shared: Notes = {"method": "dmrg", "cutoff": schedule.cutoff}
-    shared |= {
-        "max_bond": np.ravel(max_bond).tolist(),
-        "noise": None if noise is None else schedule.noises,
-    }
-    file = Checkpoint(checkpoint, checkpoint_s, model, state, shared)
+    schedule, updates = checked_schedule(arguments), 2 * len(model) - 3
+    devices = Devices("dmrg", device, memory_limit, _CALLS * updates * schedule.likely_sweeps)
+    shared = {name: getattr(schedule, name) for name in ("max_bond", "cutoff", "noise")}
+    file = Checkpoint(checkpoint, checkpoint_s, model, state, {"method": "dmrg", **shared})
     working, notes = file.read(_FIELDS) or (state, {key: [] for key in _FIELDS})
-    history, entropy, records = (notes[key] for key in _FIELDS)
+    history, entropy, records = (
+        list(map(Done._make, notes["history"])),
+        notes["entropy"],
+        notes["records"],
+    )
     sweeper = Sweeper(model.mpo(), _tensors(working), devices)
 
     def made(run: Any = None) -> State:
-        tensors, dropped = tuple(sweeper.tensors), history[-1][1] if history else state.discarded
+        tensors, dropped = (
+            tuple(sweeper.tensors),
+            history[-1].discarded if history else state.discarded,
+        )
         return RoughState(model.sites, lambda: tensors, state.time, dropped, run, devices)
 
     def offer() -> None:
@@ -112,13 +105,14 @@ def dmrg(
     try:
         with progress_bar(progress, "DMRG", updates) as show:
             while len(history) < sweeps and not schedule.is_settled(history):
-                plan = schedule.plan(len(history))
+                plan = schedule.plan(len(history), sweeper.bond)
                 outcome = sweeper.sweep(plan, functools.partial(show, _remark(history)))
-                change = outcome.energy - history[-1][0] if history else None
-                drift = np.abs(np.subtract(outcome.entropy, entropy or 0)).max()
-                history.append((outcome.energy, outcome.discarded, float(drift)))
-                entropy = outcome.entropy
-                bond = max(each.shape[2] for each in sweeper.tensors)
+                change = outcome.energy - history[-1].energy if history else None
+                drift = float(np.abs(np.subtract(outcome.entropy, entropy or 0)).max())
+                bond, entropy = sweeper.bond, outcome.entropy
+                history.append(
+                    Done(outcome.energy, outcome.discarded, drift, schedule.is_final(plan, bond))
+                )
                 facts = plan.number, outcome.energy, change, bond, outcome.discarded, plan.noise
                 stops = callback is not None and is_true(callback(Sweep(*facts, made(), records)))
                 offer()
@@ -132,78 +126,19 @@ def dmrg(
             file.write()
         raise
     file.write()
-    return history[-1][0], made(devices.record(schedule.is_settled(history), records))
+    return history[-1].energy, made(devices.record(schedule.is_settled(history), records))
 
 
 def estimate(arguments: dict[str, Any]) -> tuple[float, float]:
     """Checks all of `dmrg`'s arguments, and gives a run's multiply-adds and seconds in Python."""
-    schedule, model = _checked(arguments), arguments["model"]
-    updates = 2 * len(model) * min(arguments["sweeps"], schedule.length + 2)
-    side = min(schedule.bonds[-1], 4 ** min(len(model) // 2, 10)) * model.sites[0].dimension
+    schedule, model = checked_schedule(arguments), arguments["model"]
+    updates = 2 * len(model) * schedule.likely_sweeps
+    side = min(schedule.last_bond, 4 ** min(len(model) // 2, 10)) * model.sites[0].dimension
     return 20.0 * updates * side**3, updates * _UPDATE_S
 
 
-@dataclass(frozen=True)
-class _Schedule:
-    """A history has for each sweep its energy, discarded weight and largest change of entropy."""
-
-    bonds: list[int]
-    noises: list[float]
-    cutoff: float | None
-    lanczos_steps: int | None
-    tolerance: float
-    entropy_tolerance: float
-    coupling: float
-
-    @property
-    def length(self) -> int:
-        return max(len(self.bonds), len(self.noises))
-
-    def plan(self, done: int) -> Plan:
-        bond, noise = self.bonds[: done + 1][-1], self.noises[: done + 1][-1]
-        lanczos = (self.lanczos_steps, 0.0) if self.lanczos_steps else (_LANCZOS_STEPS, _REDUCTION)
-        return Plan(done + 1, bond, self.cutoff, noise, *lanczos)
-
-    def is_settled(self, history: Sequence[Sequence[float]]) -> bool:
-        if len(history) < max(self.length, 2) or not self.tolerance:
-            return False
-        (before, _, _), (energy, _, drift) = history[-2:]
-        allowed = self.tolerance * max(abs(energy), self.coupling)
-        return abs(energy - before) <= allowed and drift <= self.entropy_tolerance
-
-
-def _checked(given: dict[str, Any]) -> _Schedule:
-    model, state, max_bond, noise = (given[key] for key in ("model", "state", "max_bond", "noise"))
-    check_start(model, state, given["callback"], "DMRG")
-    bonds = [whole(each, "max_bond", 1) for each in _listed(max_bond, "max_bond")]
-    sweeps = whole(given["sweeps"], "sweeps", 1)
-    if np.ndim(max_bond) == 0:
-        start = max(_FIRST_BOND, *(each.shape[2] for each in _tensors(state)))
-        while bonds[0] > 2 * start and len(bonds) < sweeps:
-            bonds.insert(0, (bonds[0] + 1) // 2)
-    noises = [*_NOISE[:-1][: sweeps - 1], 0.0] if noise is None else _listed(noise, "noise")
-    noises = [number(each, "noise", 0, 1) for each in noises]
-    cutoff, steps = given["cutoff"], given["lanczos_steps"]
-    cutoff = None if cutoff is None else number(cutoff, "cutoff", 0, 1)
-    steps = None if steps is None else whole(steps, "lanczos_steps", 2, _MOST_LANCZOS_STEPS)
-    number(given["checkpoint_s"], "checkpoint_s", 0)
-    tolerance, drift = number(given["tolerance"], "tolerance", 0), given["entropy_tolerance"]
-    drift = math.inf if drift is None else number(drift, "entropy_tolerance", 0)
-    model.mpo()
-    model.check_hermitian()
-    return _Schedule(bonds, noises, cutoff, steps, tolerance, drift, model.coupling)
-
-
-def _remark(history: Sequence[Sequence[float]]) -> str:
-    return f"sweep {len(history) + 1}" + (f", from {history[-1][0]:.12g}" if history else "")
-
-
-def _listed(value: Any, name: str) -> list[Any]:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    values = list(value) if isinstance(value, list | tuple | range) else [value]
-    if not values:
-        raise InputError(f"{name} needs at least one value")
-    return values
+def _remark(history: Sequence[Done]) -> str:
+    return f"sweep {len(history) + 1}" + (f", from {history[-1].energy:.12g}" if history else "")
 
 
 def _tensors(state: State) -> Sequence[hs.BlockTensor]:

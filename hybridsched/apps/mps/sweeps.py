@@ -56,6 +56,10 @@ class Sweeper:
         self._environments[0], self._environments[-1] = (_edge(*end, dtype) for end in ends)
         self._lacking = len(tensors) - 1  # the last bond that has had no environment yet
 
+    @property
+    def bond(self) -> int:
+        return max(each.shape[2] for each in self.tensors)
+
     def sweep(self, plan: Plan, on_update: Callable[[int], None]) -> Outcome:
         count, devices = len(self.tensors), self._devices
         discarded, entropy, done = 0.0, [0.0] * (count - 1), 0
