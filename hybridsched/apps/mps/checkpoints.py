@@ -1,8 +1,9 @@
 """A run's file: a saved state that `load` reads, and what the run needs to go on from it."""
 
+import contextlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from time import monotonic
 from typing import Any
@@ -81,6 +82,17 @@ class Checkpoint:
         entries |= self._initial_entries | {_NOTES: np.frombuffer(_encoded(notes), np.uint8)}
         files.write_entries(self._path, entries)
         self._written_at = monotonic()
+
+    @contextlib.contextmanager
+    def written_at_end(self) -> Iterator[None]:
+        """Also after an error or an interrupt, which a failure to write must not hide."""
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.write()
+            raise
+        self.write()
 
     @cached_property
     def _initial_entries(self) -> dict[str, Array]:

@@ -1,6 +1,5 @@
 """TEBD: time evolution by layers of two-site gates."""
 
-import contextlib
 import functools
 import logging
 import math
@@ -105,26 +104,20 @@ def tebd(
     file.offer(functools.partial(evolver.snapshot, point), records)
     if not notes:
         file.write()  # so that a folder that is missing is known at once
-    try:
-        with progress_bar(progress, "TEBD", steps) as show:
-            for done in range(first + 1, steps + 1):
-                elapsed = t if done == steps else origin + (done - first) * dt
-                length = elapsed - point.elapsed
-                point = evolver.step(point, shares, dt if length / dt > 1 - _SLACK else length)
-                point = replace(point, number=done, elapsed=elapsed)
-                stops = False
-                if callback is not None or progress:
-                    step = evolver.told(point, steps, records)
-                    show(f"t {step.time:g}, bond {step.bond}, discarded {step.discarded:.1e}", done)
-                    stops = callback is not None and is_true(callback(step))
-                file.offer(functools.partial(evolver.snapshot, point), records)
-                if stops:
-                    break
-    except BaseException:
-        with contextlib.suppress(Exception):
-            file.write()
-        raise
-    file.write()
+    with file.written_at_end(), progress_bar(progress, "TEBD", steps) as show:
+        for done in range(first + 1, steps + 1):
+            elapsed = t if done == steps else origin + (done - first) * dt
+            length = elapsed - point.elapsed
+            point = evolver.step(point, shares, dt if length / dt > 1 - _SLACK else length)
+            point = replace(point, number=done, elapsed=elapsed)
+            stops = False
+            if callback is not None or progress:
+                step = evolver.told(point, steps, records)
+                show(f"t {step.time:g}, bond {step.bond}, discarded {step.discarded:.1e}", done)
+                stops = callback is not None and is_true(callback(step))
+            file.offer(functools.partial(evolver.snapshot, point), records)
+            if stops:
+                break
     closed = evolver.closed(point)
     return evolver.state(closed, devices.record(None, records))
 

@@ -1,6 +1,5 @@
 """Two-site DMRG: a run from its start or checkpoint to its end."""
 
-import contextlib
 import functools
 import logging
 import os
@@ -102,30 +101,24 @@ def dmrg(
     if not history:
         offer()
         file.write()  # so that a folder that is missing is known at once
-    try:
-        with progress_bar(progress, "DMRG", updates) as show:
-            while len(history) < sweeps and not schedule.is_settled(history):
-                plan = schedule.plan(len(history), sweeper.bond)
-                outcome = sweeper.sweep(plan, functools.partial(show, _remark(history)))
-                change = outcome.energy - history[-1].energy if history else None
-                drift = float(np.abs(np.subtract(outcome.entropy, entropy or 0)).max())
-                bond, entropy = sweeper.bond, outcome.entropy
-                history.append(
-                    Done(outcome.energy, outcome.discarded, drift, schedule.is_final(plan, bond))
-                )
-                facts = plan.number, outcome.energy, change, bond, outcome.discarded, plan.noise
-                stops = callback is not None and is_true(callback(Sweep(*facts, made(), records)))
-                offer()
-                if stops:
-                    break
-            else:
-                if tolerance and sweeps > 1 and not schedule.is_settled(history):
-                    _log.warning("DMRG has not converged in %d sweeps", len(history))
-    except BaseException:
-        with contextlib.suppress(Exception):
-            file.write()
-        raise
-    file.write()
+    with file.written_at_end(), progress_bar(progress, "DMRG", updates) as show:
+        while len(history) < sweeps and not schedule.is_settled(history):
+            plan = schedule.plan(len(history), sweeper.bond)
+            outcome = sweeper.sweep(plan, functools.partial(show, _remark(history)))
+            change = outcome.energy - history[-1].energy if history else None
+            drift = float(np.abs(np.subtract(outcome.entropy, entropy or 0)).max())
+            bond, entropy = sweeper.bond, outcome.entropy
+            history.append(
+                Done(outcome.energy, outcome.discarded, drift, schedule.is_final(plan, bond))
+            )
+            facts = plan.number, outcome.energy, change, bond, outcome.discarded, plan.noise
+            stops = callback is not None and is_true(callback(Sweep(*facts, made(), records)))
+            offer()
+            if stops:
+                break
+        else:
+            if tolerance and sweeps > 1 and not schedule.is_settled(history):
+                _log.warning("DMRG has not converged in %d sweeps", len(history))
     return history[-1].energy, made(devices.record(schedule.is_settled(history), records))
 
 

@@ -19,17 +19,15 @@ def on_cluster(
         raise hs.InputError(
             f"cluster must come from hs.Cluster or hs.connect, not be {type(cluster).__name__}"
         )
-    sent = dict(arguments)
-    if sent.get("checkpoint") is not None:  # a worker has a working folder of its own
+    sent = {**arguments, "progress": False}  # the bar belongs on the caller's terminal
+    if sent["checkpoint"] is not None:  # a worker has a working folder of its own
         sent["checkpoint"] = os.path.abspath(sent["checkpoint"])
-    if "progress" in sent:  # the bar belongs on the caller's terminal
-        sent["progress"] = False
     return cluster.call(
         _run,
         function,
         sent,
         device=sent["device"],
-        name=function.__name__.strip("_"),
+        name=function.__name__,
         multiply_adds=multiply_adds,
         serial_s=serial_s,
         monitored=True,

@@ -45,8 +45,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
 def _evolution(axes: Any, results: Sequence[Result], name: str) -> None:
     """One run as a map over the chain and time; several as lines for the chain's centre."""
     for each in results:
-        rows = [row for row in each.rows if name in row]  # a resumed run may have observed others
-        times, (values, label) = [row["time"] for row in rows], _real(name, rows)
+        times, (values, label) = [row["time"] for row in each.rows], _real(name, each.rows)
         if values.ndim == 2 and len(results) == 1:
             reach = abs(values).max() or 1.0
             signed = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach} if values.min() < 0 else {}
