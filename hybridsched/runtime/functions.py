@@ -1,7 +1,6 @@
 """A Python function as one task: its predicted time, its way to a worker and its run there."""
 
 import math
-import numbers
 import pickle
 import re
 import time
@@ -25,6 +24,7 @@ from hybridsched.model.network import Shape
 from hybridsched.model.units import KIB
 from hybridsched.runtime import shared, tasks
 from hybridsched.runtime.dispatch import Dispatched, lease_shared, submit_to
+from hybridsched.runtime.request import parse_amount
 from hybridsched.runtime.roster import Member
 from hybridsched.runtime.shared import SharedArray
 from hybridsched.runtime.tasks import Outcome, Timing
@@ -105,15 +105,14 @@ def pack(
         raise InputError(f"the function must be callable, not {type(function).__name__}")
     if not isinstance(name, str | None):
         raise InputError(f"name must be text, not {name!r}")
-    for what, value in (("multiply_adds", multiply_adds), ("serial_s", serial_s)):
-        if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
-            raise InputError(f"{what} must be a finite number from 0, not {value!r}")
+    multiply_adds = parse_amount(multiply_adds, "multiply_adds")
+    serial_s = parse_amount(serial_s, "serial_s")
     name = name or funcname(function)
     try:
         pickled = _pickled((function, arguments, keywords))
     except Exception as error:  # each object that resists has its own way to say so
         raise InputError(f"{name} and its arguments cannot be sent to a worker: {error}") from error
-    estimate = Estimate(int(multiply_adds), float(serial_s), pickled.nbytes)
+    estimate = Estimate(int(multiply_adds), serial_s, pickled.nbytes)
     return Parcel(name, pickled, estimate, monitored, f"0{uuid.uuid4().hex[:12]}")
 
 

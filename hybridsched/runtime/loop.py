@@ -1,18 +1,15 @@
 """`Loop`: one device for each step of a solver, chosen by the clock."""
 
 import contextlib
-import math
-import numbers
 from collections.abc import Hashable, Iterable, Iterator
 from time import perf_counter
 from typing import Any, get_args
 
-from hybridsched.errors import InputError
 from hybridsched.runtime.arrays import Resident
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.meter import Kind, meter
 from hybridsched.runtime.recent import Recent
-from hybridsched.runtime.request import parse_device
+from hybridsched.runtime.request import parse_amount, parse_device
 from hybridsched.scheduling.races import SIDES, Race
 
 _CUDA_START_S = 1.0
@@ -29,7 +26,7 @@ class Loop:
 
     def __init__(self, name: Hashable, device: str = "auto", calls: float = 1e6) -> None:
         machine, self._device = this_machine(), parse_device(device)
-        self._calls, self._made = _count(calls, "calls"), 0
+        self._calls, self._made = parse_amount(calls, "calls"), 0
         if self._device == "gpu":
             machine.require_gpus()
         if (race := _races.get(name)) is None:
@@ -42,7 +39,7 @@ class Loop:
     @contextlib.contextmanager
     def step(self, multiply_adds: float) -> Iterator[str]:
         """Gives "cpu" or "gpu", for a step whose calls have roughly so much work on average."""
-        work = _count(multiply_adds, "multiply_adds")
+        work = parse_amount(multiply_adds, "multiply_adds")
         side = self._side = self._choose(work) if self._device == "auto" else self._device
         before, launches, start = dict(meter.seconds), meter.launches, perf_counter()
         yield side
@@ -76,9 +73,3 @@ class Loop:
             if (cpu_s - gpu_s) * max(self._calls - self._made, self._made) <= _CUDA_START_S:
                 return "cpu"
         return race.choose(multiply_adds) if machine.gpus()[0] else "cpu"
-
-
-def _count(value: Any, name: str) -> float:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
-        raise InputError(f"{name} must be a finite number from 0, not {value!r:.80}")
-    return float(value)

@@ -1,5 +1,7 @@
 """A caller's options, and the limits past which a request is refused."""
 
+import math
+import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +29,13 @@ def parse_options(dtype: Any, optimize: Any, device: Any, memory_limit: Any) -> 
     limit = None if memory_limit is None else parse_bytes(memory_limit)
     dtype = None if dtype is None else numeric_dtype(dtype, "the result")
     return Options(dtype, _parse_optimize(optimize), parse_device(device), limit)
+
+
+def parse_amount(value: Any, name: str) -> float:
+    """A caller's estimate of work or time."""
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+        raise InputError(f"{name} must be a finite number from 0, not {value!r:.80}")
+    return float(value)
 
 
 def parse_device(device: Any) -> str:

@@ -87,12 +87,12 @@ class Rotating:
         n, pitch = self._boxes.n, pitches(self._boxes.m, self._doubles)
         work = n * n * pitch
         members = np.argsort(-work)[: np.count_nonzero(work)]
-        gpu, on_gpu = self._for_gpu(n[members], pitch[members])
         nbytes = 8 * (n * (pitch + 1) + LINE)
+        gpu, on_gpu = self._for_gpu(n[members], pitch[members], nbytes[members])
         chosen = (gpu, members[on_gpu]), (HOST, members[~on_gpu])
         return [self._in_turns(home, x, nbytes[x]) for home, x in chosen if len(x)]
 
-    def _for_gpu(self, n: Ints, pitch: Ints) -> tuple[str, Ints]:
+    def _for_gpu(self, n: Ints, pitch: Ints, nbytes: Ints) -> tuple[str, Ints]:
         machine, device, home = this_machine(), self._options.device, flat.home_of([self._data])
         gpu, nothing = home, np.zeros(len(n), bool)
         if home == HOST and device == "gpu":
@@ -106,7 +106,6 @@ class Rotating:
         fits = pitch <= threads_on(machine.gpu(gpu).card) * GPU_LANE_DOUBLES
         if device == "gpu":
             return gpu, fits
-        nbytes = 8 * (n * (pitch + 1) + LINE)
         profiles = machine.profile(CPU), machine.profile(gpu)
         fits &= nbytes <= self._room(gpu, int(nbytes.sum()))
         key = n.tobytes(), pitch.tobytes(), self._doubles, *profiles, home != HOST
