@@ -167,7 +167,13 @@ def chunks(array: Array, elements: int) -> Iterator[tuple[tuple[Any, ...], int]]
     extent, step = array.shape[axis - 1], elements // inner
     for row, outer in enumerate(np.ndindex(array.shape[: axis - 1])):
         for at in range(0, extent, step):
-            yield (*outer, slice(at, at + step)), (row * extent + at) * inner
+            yield (*outer, slice(at, min(at + step, extent))), (row * extent + at) * inner
+
+
+def as_region(index: tuple[Any, ...], ndim: int) -> tuple[slice, ...]:
+    """An index of `chunks` as one slice for each axis, so that no axis is dropped."""
+    given = [slice(i, i + 1) if isinstance(i, int) else i for i in index if i is not ...]
+    return (*given, *[slice(None)] * (ndim - len(given)))
 
 
 def stream(destination: Array, source: Array) -> None:

@@ -66,6 +66,10 @@ class Routine:
     packed: Mapping[int, int]
     """Byte offsets of the small operands, which travel whole and end to end in one copy."""
     workspace_bytes: int
+    adds: bool = False
+    """Whether a run adds to what the output holds."""
+    conjugated: frozenset[int] = frozenset()
+    """The operands that are conjugated on their way into a buffer or the pack."""
 
     @property
     def output(self) -> int:

@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from hybridsched.cost.operation import HOST, ON_HOST, RESIDENT_USES, Demand, Operand, compile_once
 from hybridsched.cost.predict import program_s
@@ -32,12 +33,23 @@ class Contraction:
     tree: Tree
     sizes: Shape
     dtype: DType
+    adds: bool = False
+    """Whether a run adds to the output, which must then lie on the device and have `dtype`."""
+    conjugated: frozenset[int] = frozenset()
+    """The operands whose complex conjugates are meant."""
     _compiled: dict[object, tuple[Routine, Demand]] = field(
         default_factory=dict, compare=False, repr=False
     )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Contraction, (self.tree, self.sizes, self.dtype)
+        return Contraction, (self.tree, self.sizes, self.dtype, self.adds, self.conjugated)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.tree, self.sizes, self.dtype, self.adds, self.conjugated))
 
     @property
     def shape(self) -> Shape:
@@ -81,12 +93,16 @@ class _Compiler:
         self._local = [here in x.homes or x.resident or not self._on_gpu for x in arrays]
         self._away = [i for i, x in enumerate(arrays) if here not in x.homes]
         self._packed = self._choose_packed()
+        self._conjugated = work.conjugated if work.dtype.kind == "c" else frozenset()
+        usable = [x.dtype == work.dtype and x.strides is not None for x in arrays]
         self._buffered = [
             i
-            for i, each in enumerate(arrays)
+            for i in range(len(arrays))
             if i not in self._packed
-            and not (self._local[i] and each.dtype == work.dtype and each.strides is not None)
+            and (i in self._conjugated or not (self._local[i] and usable[i]))
         ]
+        if work.adds and len(arrays) - 1 in self._buffered:
+            raise DeviceError(f"{device.name} can add only to a {work.dtype} array that it holds")
 
     def run(self) -> tuple[Routine, Demand]:
         work, device = self._work, self._device
@@ -147,7 +163,7 @@ class _Compiler:
 
     def _build(self, cuts: tuple[Cut, ...]) -> tuple[Routine, set[int]]:
         work = self._work
-        accumulates = any(cut.label not in work.tree.output for cut in cuts)
+        accumulates = work.adds or any(cut.label not in work.tree.output for cut in cuts)
         programs, copied = {}, set[int]()
         for extents in itertools.product(*(cut.lengths for cut in cuts)):
             sizes = resized(work.sizes, cuts, extents)
@@ -172,7 +188,18 @@ class _Compiler:
             travels = not self._local[array] and count_loads(self._terms[array], cuts) > 1
             buffer = Buffer(aligned(end, nbytes), nbytes, 1 + travels, self._order(array))
             buffers[array], end = buffer, buffer.offset_bytes + buffer.copies * nbytes
-        return Routine(work.dtype, self._terms, cuts, programs, buffers, packed, end), copied
+        routine = Routine(
+            work.dtype,
+            self._terms,
+            cuts,
+            programs,
+            buffers,
+            packed,
+            end,
+            work.adds,
+            self._conjugated,
+        )
+        return routine, copied
 
     def _strides(self, array: int, piece_sizes: Shape) -> Shape:
         term = self._terms[array]

@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 
-from hybridsched.backends import host_memory
+from hybridsched.backends import host_memory, tracing
 from hybridsched.backends.cpu.blas import limited_blas
 from hybridsched.backends.cpu.kernels import Buffers, Kernels, Step
 from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.backends.threads import Team
 from hybridsched.model.program import Program
+from hybridsched.model.reader import Reader
 from hybridsched.model.routine import Region, Routine, lengths, part_of, pieces
 
 OnPiece = Callable[[], None] | None
@@ -48,12 +51,14 @@ class CpuEngine:
         return [self.kernels.step(x, program.dtype, adds and x is last) for x in instructions]
 
     def _whole(self, routine: Routine) -> Prepared:
-        steps, workspace = self._steps(routine.program), (routine.workspace_bytes,)
+        steps, workspace = self._steps(routine.program, routine.adds), (routine.workspace_bytes,)
 
         def run(arrays: Sequence[Array], on_piece: OnPiece) -> None:
             buffers = (*arrays, self._pool.empty(workspace, _BYTE)) if workspace[0] else arrays
+            start_s = perf_counter()
             for step in steps:
                 step(buffers)
+            tracing.note("compute", start_s)
             if on_piece:
                 on_piece()
 
@@ -70,34 +75,52 @@ class CpuEngine:
         def run(arrays: Sequence[Array], on_piece: OnPiece) -> None:
             workspace = self._pool.empty((routine.workspace_bytes,), _BYTE)
             buffers = [*arrays, workspace]
+            trace = None if tracing.active.spans is None else tracing.Trace()
             current: dict[int, Region] = {}
             for piece in pieces(routine.cuts):
-                adds = current.get(output) == routine.region(output, piece)
-                if current and not adds:
-                    self._store(routine, buffers, arrays[output], current[output])
+                same_tile = current.get(output) == routine.region(output, piece)
+                if current and not same_tile:
+                    self._store(routine, buffers, part_of(arrays[output], current[output]), trace)
+                start_s, loaded = perf_counter(), 0
                 for i in changing:
                     if current.get(i) != (region := routine.region(i, piece)):
                         current[i] = region
                         buffers[i] = self._load(routine, i, part_of(arrays[i], region), workspace)
-                for step in steps(lengths(piece), adds):
+                        loaded += buffers[i].nbytes if i in routine.buffers and i != output else 0
+                if trace and loaded:
+                    trace.since("copy in", start_s, loaded)
+                start_s = perf_counter()
+                for step in steps(lengths(piece), same_tile or routine.adds):
                     step(buffers)
+                if trace:
+                    trace.since("compute", start_s)
                 if on_piece:
                     on_piece()
-            self._store(routine, buffers, arrays[output], current[output])
+            self._store(routine, buffers, part_of(arrays[output], current[output]), trace)
+            if trace:
+                trace.deliver()
 
         return run
 
-    def _load(self, routine: Routine, array: int, part: Array, workspace: Array) -> Array:
+    def _load(self, routine: Routine, array: int, part: Any, workspace: Array) -> Array:
         buffer = routine.buffers.get(array)
         if buffer is None:
-            return part
-        part = part.transpose(buffer.order)
-        room = np.ndarray(part.shape, routine.dtype, workspace, buffer.offset_bytes)
-        if array != routine.output:
-            host_memory.copy(room, part, self.team)
+            return np.asarray(part)
+        shape = [part.shape[axis] for axis in buffer.order]
+        room = np.ndarray(shape, routine.dtype, workspace, buffer.offset_bytes)
+        if isinstance(part, Reader):
+            part.read_into(room)  # without strides, its buffer is in C order
+        elif array != routine.output:
+            host_memory.copy(room, part.transpose(buffer.order), self.team)
+        if array in routine.conjugated:
+            np.conjugate(room, out=room)
         return room
 
-    def _store(self, routine: Routine, buffers: Buffers, out: Array, region: Region) -> None:
+    def _store(
+        self, routine: Routine, buffers: Buffers, tile: Array, trace: tracing.Trace | None
+    ) -> None:
         if buffer := routine.buffers.get(routine.output):
-            part = part_of(out, region).transpose(buffer.order)
-            host_memory.copy(part, buffers[routine.output], self.team)
+            start_s, room = perf_counter(), buffers[routine.output]
+            host_memory.copy(tile.transpose(buffer.order), room, self.team)
+            if trace:
+                trace.since("copy out", start_s, room.nbytes)

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from hybridsched.backends import host_memory
 from hybridsched.backends.cpu.blas import limited_blas
 from hybridsched.backends.cpu.permute import permute
-from hybridsched.backends.host_memory import Array, chunks
+from hybridsched.backends.host_memory import Array, as_region, chunks
 from hybridsched.backends.threads import Team
 from hybridsched.model.dtypes import DType
 from hybridsched.model.program import Address, Direct, Gemm, Instruction, Loop, iterations
@@ -94,17 +94,13 @@ class Kernels:
         # Threads that share short rows would each drag the whole operand through their caches.
         least = 512 if abs(direct.kept[-1].a) == 1 and not direct.has_b else 1
         step = max(-(-outputs.size // wanted), least)
-        parts = [_as_slices(index) for index, _ in chunks(outputs, step)]
+        parts = [as_region(index, outputs.ndim) for index, _ in chunks(outputs, step)]
 
         def shared(buffers: Buffers) -> None:
             arrays = [view(buffers) for view in (c, a, b) if view]
             self._team.run(lambda at: apply(*(array[at] for array in arrays)), parts)
 
         return shared
-
-
-def _as_slices(index: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(slice(i, i + 1) if isinstance(i, int) else i for i in index)
 
 
 def _viewer(

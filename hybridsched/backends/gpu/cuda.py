@@ -40,6 +40,7 @@ class Card:
             self._workspace = cupy.cuda.Memory(cublas.WORKSPACE_BYTES)
             self.compute = Lane(self._workspace)
             self.recording = Lane(self._workspace)
+            self.idle_stream = cupy.cuda.Stream(non_blocking=True)
         self.table_pool = cupy.cuda.MemoryPool()
         self._stranded = 0.0, 0
         """When an allocation last failed, and the pool's free bytes, which were of no use to it."""

@@ -7,19 +7,23 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from hybridsched.backends import tracing
 from hybridsched.backends.gpu import transfers
 from hybridsched.backends.gpu.cuda import Card, array_at, new_event
 from hybridsched.backends.gpu.programs import LoadedProgram
+from hybridsched.backends.gpu.timeline import Timeline
 from hybridsched.backends.host_memory import Array
 from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
+from hybridsched.model.reader import Reader
 from hybridsched.model.routine import Piece, Region, Routine, count_pieces, lengths, part_of, pieces
 
 OnPiece = Callable[[], None] | None
@@ -64,16 +68,18 @@ class GpuEngine:
         with self.card.current():
             cupy.cuda.get_current_stream().synchronize()
 
-    def upload(self, host: Array, array: Any) -> None:
+    def upload(self, host: Array | Reader, array: Any) -> None:
         """Fill a GPU array of the same shape."""
         if not array.flags.c_contiguous:
             dense = self.empty(array.shape, array.dtype)
             self.upload(host, dense)
             self._copy_within(array, dense)
         elif host.size:
+            start_s = perf_counter()
             with self.card.current():
                 self.transfers.upload(host, array.data.ptr, array.dtype)
                 self.transfers.uploaded().synchronize()
+            tracing.note("copy in", start_s, array.nbytes)
 
     def download(self, array: Any, host: Array) -> None:
         """Fill a host array of the same shape."""
@@ -82,8 +88,10 @@ class GpuEngine:
             self._copy_within(dense, array)
             array = dense
         if host.size:
+            start_s = perf_counter()
             with self.card.current():
                 self.transfers.download(host, array.data.ptr, array.dtype)
+            tracing.note("copy out", start_s, array.nbytes)
 
     def clone(self, array: Any) -> Any:
         copy = self.empty(array.shape, array.dtype)
@@ -139,13 +147,13 @@ class LoadedRoutine:
         with card.current():
             nbytes = self.routine.workspace_bytes
             workspace = card.allocate(nbytes) if nbytes else None
-            if self._only is None:
+            if self._only is None or tracing.active.spans is not None:
                 _Pipeline(self, arrays, workspace).run(on_piece)
                 return
             pointers = [array.data.ptr for array in arrays]
             pointers.append(workspace.ptr if workspace is not None else 0)
             try:
-                self._only.launch(np.array(pointers, np.int64), False)
+                self._only.launch(np.array(pointers, np.int64), self.routine.adds)
             finally:
                 card.compute.stream.synchronize()
         if on_piece:
@@ -168,6 +176,7 @@ class _Pipeline:
         self._turns = dict.fromkeys(self._routine.buffers, -1)
         self._computing: deque[Any] = deque()
         self._leaving: deque[Future[None]] = deque()
+        self._timeline = None if tracing.active.spans is None else Timeline(loaded.engine.card)
 
     def run(self, on_piece: OnPiece) -> None:
         try:
@@ -179,25 +188,35 @@ class _Pipeline:
             self._stream.synchronize()
             self._engine.transfers.drain()
             raise
+        if self._timeline:
+            self._timeline.deliver()
 
     def _run(self, on_piece: OnPiece) -> None:
         routine, output = self._routine, self._routine.output
         changing = sorted({*routine.cut_arrays, *routine.buffers} - {output})
         slices = count_pieces([cut for cut in routine.cuts if cut.label not in routine.terms[-1]])
         last = count_pieces(routine.cuts) - 1
-        uploading = self._upload_packed()
+        timeline, inward = self._timeline, self._engine.transfers.upload_stream
         for number, piece in enumerate(pieces(routine.cuts)):
             if len(self._computing) == 2:
                 self._computing.popleft().synchronize()
-            for array in changing:
-                if self._advance(array, piece) and array in routine.buffers:
-                    uploading |= self._load(array)
-            if uploading:
+            loads = [x for x in changing if self._advance(x, piece) and x in routine.buffers]
+            start = timeline.mark(inward) if timeline else None
+            nbytes = (0 if number else self._upload_packed()) + sum(map(self._load, loads))
+            if nbytes:
                 self._stream.wait_event(self._engine.transfers.uploaded())
-                uploading = False
+            if nbytes and timeline:
+                timeline.end("copy in", start, inward, nbytes)
             if self._advance(output, piece) and len(self._leaving) == 2:
                 self._leaving.popleft().result()
-            self._programs[lengths(piece)].launch(self._pointers, number % slices > 0)
+            start = timeline.mark(self._stream) if timeline else None
+            for array in routine.conjugated.intersection(loads):
+                self._conjugate(array)
+            self._programs[lengths(piece)].launch(
+                self._pointers, routine.adds or number % slices > 0
+            )
+            if timeline:
+                timeline.end("compute", start, self._stream)
             self._computing.append(new_event(self._stream))
             if output in routine.buffers and (number + 1) % slices == 0:
                 self._store(number == last)
@@ -207,14 +226,20 @@ class _Pipeline:
         for download in self._leaving:
             download.result()
 
-    def _upload_packed(self) -> bool:
-        packed, dtype = self._routine.packed, self._routine.dtype
-        if packed:
-            first, last = min(packed), max(packed)
-            nbytes = packed[last] - packed[first] + self._arrays[last].size * dtype.itemsize
-            arrays = [self._arrays[i] for i in packed]
-            self._engine.transfers.upload_packed(arrays, self._base + packed[first], nbytes, dtype)
-        return bool(packed)
+    def _upload_packed(self) -> int:
+        routine, packed, dtype = self._routine, self._routine.packed, self._routine.dtype
+        if not packed:
+            return 0
+        first, last = min(packed), max(packed)
+        nbytes: int = packed[last] - packed[first] + self._arrays[last].size * dtype.itemsize
+        arrays = [
+            np.conjugate(np.asarray(self._arrays[i], dtype))
+            if i in routine.conjugated
+            else self._arrays[i]
+            for i in packed
+        ]
+        self._engine.transfers.upload_packed(arrays, self._base + packed[first], nbytes, dtype)
+        return nbytes
 
     def _advance(self, array: int, piece: Piece) -> bool:
         """Point at the piece's part of an array; False if that is the part of the piece before."""
@@ -239,21 +264,28 @@ class _Pipeline:
 
     def _part(self, array: int) -> Any:
         part = part_of(self._arrays[array], self._regions[array])
+        if isinstance(part, Reader):  # without strides, its buffer is in C order
+            return part
         return part.transpose(self._routine.buffers[array].order)
 
     def _room(self, array: int, shape: Shape) -> Any:
         offset = int(self._pointers[array]) - self._base
         return array_at(self._workspace + offset, shape, self._routine.dtype)
 
-    def _load(self, array: int) -> bool:
-        """True if the part comes from the host, False if it is a cast on the GPU."""
-        part = self._part(array)
-        if isinstance(part, np.ndarray):
-            self._engine.transfers.upload(part, int(self._pointers[array]), self._routine.dtype)
-            return True
+    def _load(self, array: int) -> int:
+        """The bytes that come from the host: none for a cast on the GPU."""
+        part, dtype = self._part(array), self._routine.dtype
+        if isinstance(part, np.ndarray | Reader):
+            self._engine.transfers.upload(part, int(self._pointers[array]), dtype)
+            return part.size * dtype.itemsize
         with self._stream:
             cupy.copyto(self._room(array, part.shape), part, casting="unsafe")
-        return False
+        return 0
+
+    def _conjugate(self, array: int) -> None:
+        room = self._room(array, (self._part(array).size,))
+        with self._stream:
+            cupy.conjugate(room, out=room)
 
     def _store(self, is_last: bool) -> None:
         output, computed = self._routine.output, self._computing[-1]
@@ -265,7 +297,10 @@ class _Pipeline:
 
         def download() -> None:
             computed.synchronize()
-            self._engine.transfers.download(part, address, self._routine.dtype)
+            start_s, dtype = perf_counter(), self._routine.dtype
+            self._engine.transfers.download(part, address, dtype)
+            if self._timeline:
+                self._timeline.since("copy out", start_s, part.size * dtype.itemsize)
 
         if not is_last:
             with contextlib.suppress(RuntimeError):  # pools close when the main thread ends

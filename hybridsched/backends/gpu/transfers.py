@@ -11,11 +11,12 @@ import numpy as np
 from cupy.cuda import runtime
 
 from hybridsched.backends.gpu.cuda import Card, new_event
-from hybridsched.backends.host_memory import Array, chunks
+from hybridsched.backends.host_memory import Array, as_region, chunks
 from hybridsched.backends.host_memory import stream as stream_copy
 from hybridsched.backends.threads import Team
 from hybridsched.model.dtypes import DType
 from hybridsched.model.program import Loop, fuse
+from hybridsched.model.reader import Reader
 from hybridsched.model.units import KIB, MIB
 
 SLOT_BYTES = 8 * MIB
@@ -85,9 +86,13 @@ class Transfers:
     def __init__(self, card: Card, threads: int) -> None:
         self._in = _Direction(card, threads, "copy-in")
         self._out = _Direction(card, threads, "copy-out")
+        self.upload_stream = self._in.stream
 
-    def upload(self, host: Array, address: int, dtype: DType) -> None:
+    def upload(self, host: Array | Reader, address: int, dtype: DType) -> None:
         """Queue the copy. A pinned array is read until `uploaded` happens; no other is."""
+        if isinstance(host, Reader):
+            self._upload_read(host, address, dtype)
+            return
         stream, kind = self._in.stream, runtime.memcpyHostToDevice
         if rows := _unstaged_rows(host, dtype):
             count, width, pitch = rows
@@ -102,6 +107,18 @@ class Transfers:
                 slot.copied.record(stream)
 
         self._in.staged(send, host, dtype)
+
+    def _upload_read(self, reader: Reader, address: int, dtype: DType) -> None:
+        """Reads in order and on one thread, which every kind of file allows."""
+        stream, kind = self._in.stream, runtime.memcpyHostToDevice
+        for index, start in chunks(np.broadcast_to(0, reader.shape), SLOT_BYTES // dtype.itemsize):
+            part = reader[as_region(index, len(reader.shape))]
+            with self._in.slot() as slot:
+                room = np.ndarray(part.shape, dtype, slot.bytes)
+                part.read_into(room)
+                to = address + start * dtype.itemsize
+                runtime.memcpyAsync(to, slot.address, room.nbytes, kind, stream.ptr)
+                slot.copied.record(stream)
 
     def upload_packed(
         self, arrays: Sequence[Array], address: int, nbytes: int, dtype: DType
