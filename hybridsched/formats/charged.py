@@ -7,7 +7,6 @@ import numpy as np
 
 from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.formats.entries import Entries
-from hybridsched.formats.files import reading
 from hybridsched.model.blocks import packing
 from hybridsched.model.blocks.charges import (
     Ints,
@@ -18,6 +17,7 @@ from hybridsched.model.blocks.charges import (
 )
 from hybridsched.model.blocks.legs import Leg
 from hybridsched.runtime.blocks.tensor import BlockTensor
+from hybridsched.storage.files import reading
 
 
 def charged_entries(tensor: BlockTensor, number: int) -> Iterator[tuple[str, Any]]:

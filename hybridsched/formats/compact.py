@@ -13,7 +13,6 @@ import numpy as np
 from hybridsched.errors import InputError
 from hybridsched.formats.arrays import as_tensor
 from hybridsched.formats.entries import Entries
-from hybridsched.formats.files import reading
 from hybridsched.model.blocks import packing
 from hybridsched.model.blocks.charges import Ints, Modulus, integers, parse_modulus, parse_total
 from hybridsched.model.blocks.legs import MAX_BLOCKS, Leg, fuse_legs, make_leg, starts_of
@@ -22,6 +21,7 @@ from hybridsched.model.network import Shape
 from hybridsched.model.units import MIB
 from hybridsched.runtime.arrays import on_host
 from hybridsched.runtime.blocks.tensor import BlockTensor
+from hybridsched.storage.files import reading
 
 MAX_FUSION_DEPTH = 100
 MAX_TABLE_BYTES = MIB

@@ -10,10 +10,10 @@ import numpy as np
 
 from hybridsched.errors import InputError
 from hybridsched.formats.arrays import read_member
-from hybridsched.formats.files import reading
 from hybridsched.formats.literals import parse_count
 from hybridsched.formats.text import MAX_TEXT_BYTES, parse_json, unique_keys
 from hybridsched.model.network import Shape
+from hybridsched.storage.files import reading
 
 _MAX_PLAIN_BYTES = 4 * MAX_TEXT_BYTES  # NumPy stores four bytes a character
 

@@ -10,7 +10,6 @@ from typing import Any
 from hybridsched.errors import InputError
 from hybridsched.formats.arrays import as_tensor, open_npz
 from hybridsched.formats.entries import Entries, known_entries, read_version
-from hybridsched.formats.files import as_path, file_bytes, reading
 from hybridsched.formats.labels import read_shapes, read_subscripts
 from hybridsched.formats.literals import parse_number, parse_tensor
 from hybridsched.formats.references import ArrayFiles, Tensor
@@ -18,6 +17,7 @@ from hybridsched.formats.tensor_file import COMPACT_KEYS, holds_tensor
 from hybridsched.formats.text import parse_json, read_text
 from hybridsched.model.network import Shape, build_expression
 from hybridsched.model.subscripts import Subscripts
+from hybridsched.storage.files import as_path, file_bytes, reading
 
 FORMAT_VERSION = 1
 COMPACT_VERSION = 2

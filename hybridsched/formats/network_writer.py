@@ -11,13 +11,13 @@ import numpy as np
 
 from hybridsched.errors import InputError
 from hybridsched.formats.entries import plain_value
-from hybridsched.formats.files import as_path
 from hybridsched.formats.labels import read_subscripts
 from hybridsched.formats.network_file import COMPACT_VERSION, FORMAT_VERSION
 from hybridsched.formats.writing import write_npz
 from hybridsched.model.dtypes import numeric_dtype
 from hybridsched.model.network import Expression, build_expression
 from hybridsched.model.subscripts import Subscripts, parse_equation, split_arguments
+from hybridsched.storage.files import as_path
 
 
 def save_network(path: str | os.PathLike[str], *arguments: Any, compact: bool = True) -> None:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from hybridsched.errors import InputError
 from hybridsched.formats.arrays import open_npz
 from hybridsched.formats.entries import Entries, read_version
-from hybridsched.formats.files import as_path, reading
 from hybridsched.formats.writing import write_npz
+from hybridsched.storage.files import as_path, reading
 
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.tensor import BlockTensor

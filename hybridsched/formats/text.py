@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hybridsched.errors import InputError
-from hybridsched.formats.files import file_bytes
 from hybridsched.model.units import MIB, format_bytes
+from hybridsched.storage.files import file_bytes
 
 MAX_TEXT_BYTES = 16 * MIB
 

@@ -1,0 +1,74 @@
+"""Splits a reference such as data.h5:/group/name into a file and a key."""
+
+import os
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hybridsched.errors import InputError
+from hybridsched.storage.files import as_path
+
+Format = Literal["npy", "npz", "hdf5", "zarr"]
+
+_CONTAINER = re.compile(r"\.(npz|h5|hdf5|hdf|zarr)[/\\]*\s*(:|$)", re.IGNORECASE)
+_URL = re.compile(r"(?![^:]*\.(h5|hdf5?|zarr|npz):)[a-z][a-z0-9+.-]+:(//|:)", re.IGNORECASE)
+_FORMATS: dict[str, Format] = {"npz": "npz", "zarr": "zarr"}
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    format: Format
+    key: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.key}" if self.key else str(self.path)
+
+
+def parse_place(reference: object) -> Place:
+    """With an absolute path, which need not exist."""
+    text = reference if isinstance(reference, str) else str(as_path(reference))
+    if place := find_place(Path.cwd(), os.path.expanduser(text.strip())):
+        return place
+    raise InputError(
+        f"{text!r:.200} is not a path like a.npy, data.npz:key, data.h5:/group/name or a.zarr"
+    )
+
+
+def find_place(folder: Path, reference: str) -> Place | None:
+    """Split at the colon that follows the name of an existing file: names may have colons too."""
+    reference = reference.strip()
+    if _URL.match(reference):
+        raise InputError(f"{reference!r:.200} is a URL; only local files can be used")
+    if "\0" in reference:
+        raise InputError(f"{reference!r:.200} has a null character")
+    splits: list[tuple[str, Format, str]] = [
+        (reference[: x.end(1)], _FORMATS.get(x[1].lower(), "hdf5"), reference[x.end() :].strip())
+        for x in _CONTAINER.finditer(reference)
+    ]
+    if reference.lower().endswith(".npy"):
+        splits.append((reference, "npy", ""))
+    if not splits:
+        inside = re.fullmatch(r"(.*\.zarr)(/.+)", reference, re.IGNORECASE)
+        if not inside:
+            return Place(folder / reference, "zarr") if zarr_version(folder / reference) else None
+        splits.append((inside[1], "zarr", inside[2]))
+    found = [Place(path, *each[1:]) for each in splits if (path := _existing(folder, each[0]))]
+    if len(found) > 1:
+        raise InputError(f"{reference!r} could mean {found[0].path} or {found[1].path}; rename one")
+    return found[0] if found else Place(folder / splits[0][0], *splits[0][1:])
+
+
+def zarr_version(folder: Path) -> Literal[2, 3] | None:
+    if os.path.isfile(folder / "zarr.json"):
+        return 3
+    return 2 if any(os.path.isfile(folder / name) for name in (".zarray", ".zgroup")) else None
+
+
+def _existing(folder: Path, name: str) -> Path | None:
+    """The name as written, else with Windows' separators or macOS's accents converted."""
+    slashed = name.replace("\\", "/")
+    names = name, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
+    return next((folder / name for name in names if os.path.exists(folder / name)), None)

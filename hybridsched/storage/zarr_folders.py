@@ -1,0 +1,122 @@
+"""Finds, opens and replaces Zarr arrays on a local disk."""
+
+import hashlib
+import json
+import os
+import reprlib
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybridsched.errors import InputError
+from hybridsched.storage.files import draft_beside, file_token
+from hybridsched.storage.layout import SLAB_BYTES, slabs
+from hybridsched.storage.places import zarr_version
+
+
+def open_array(store: Path, key: str) -> Any:
+    """By its own folder, since a store's consolidated metadata may be out of date."""
+    import zarr
+
+    folder = _folders(store, key)[-1]
+    store.stat()
+    if not _is_array(folder):
+        if not zarr_version(store):
+            raise InputError("is not a Zarr array or group: it has no zarr.json or .zarray")
+        group = folder if zarr_version(folder) else store
+        names = sorted(each.name for each in group.iterdir() if zarr_version(each))
+        raise InputError(
+            f"no array at {key or '/'!r}; {group.name} holds {reprlib.repr(names)}; "
+            "name one after a colon, as in store.zarr:/group/name"
+        )
+    return zarr.open_array(zarr.storage.LocalStore(folder, read_only=True), mode="r")
+
+
+def array_token(store: Path, key: str) -> str:
+    """Of every chunk, since writing one leaves the metadata as it was."""
+    digest = hashlib.sha256()
+    for folder, inner, names in os.walk(_folders(store, key)[-1]):
+        inner.sort()
+        for name in sorted(names):
+            digest.update(file_token(os.stat(os.path.join(folder, name))).encode())
+    return digest.hexdigest()[:32]
+
+
+def check_array_target(store: Path, key: str, dtype: np.dtype[Any]) -> None:
+    *groups, folder = _folders(store, key)
+    if dtype.char in "gG":
+        raise InputError(f"Zarr has no dtype {dtype}; write .npy or HDF5")
+    for group in groups:
+        if not _is_vacant(group) and (_is_array(group) or not zarr_version(group)):
+            raise InputError(f"{group.name} is not a Zarr group, so it cannot hold {key!r}")
+    if not _is_vacant(folder) and not _is_array(folder):
+        raise InputError(f"{folder.name} exists and is not a Zarr array, so it is not replaced")
+
+
+def write_array(store: Path, key: str, array: np.ndarray) -> None:
+    """In the version of Zarr that is there. An earlier array stays until the new one is whole."""
+    import zarr
+
+    *groups, folder = _folders(store, key)
+    version = zarr_version(store) or 3
+    for group in groups:
+        if not zarr_version(group):
+            zarr.create_group(zarr.storage.LocalStore(group), zarr_format=version)
+    folder = Path(os.path.realpath(folder))
+    draft, earlier, chunks = draft_beside(folder), draft_beside(folder), _chunks(array)
+    try:
+        written = zarr.create_array(
+            zarr.storage.LocalStore(draft),
+            shape=array.shape,
+            dtype=array.dtype,
+            chunks=chunks,
+            zarr_format=version,
+        )
+        for region in slabs(array.shape, chunks, (0,) * array.ndim) if array.size else ():
+            written[region] = array[region]
+        if _is_array(folder):
+            folder.rename(earlier)
+        try:
+            draft.replace(folder)
+        except BaseException:
+            if earlier.exists() and not folder.exists():
+                earlier.rename(folder)
+            raise
+        shutil.rmtree(earlier, ignore_errors=True)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    for group in reversed(groups):
+        if (group / ".zmetadata").exists() or _metadata(group).get("consolidated_metadata"):
+            with warnings.catch_warnings(action="ignore"):
+                zarr.consolidate_metadata(zarr.storage.LocalStore(group))
+
+
+def _chunks(array: np.ndarray) -> tuple[int, ...]:
+    """Near to cubes, so that a later window along any axis wastes little."""
+    chunks = np.maximum(np.array(array.shape, np.int64), 1)
+    while chunks.prod() * array.itemsize > SLAB_BYTES:
+        chunks[chunks.argmax()] -= chunks.max() // 2
+    return tuple(chunks.tolist())
+
+
+def _folders(store: Path, key: str) -> list[Path]:
+    """From the store down to the key's folder."""
+    names = [name for name in key.replace("\\", "/").split("/") if name]
+    if {".", ".."} & set(names):
+        raise InputError("a key may not have '.' or '..' as a part")
+    return [store.joinpath(*names[:depth]) for depth in range(len(names) + 1)]
+
+
+def _metadata(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "zarr.json").read_bytes()) if zarr_version(folder) == 3 else {}
+
+
+def _is_array(folder: Path) -> bool:
+    return os.path.isfile(folder / ".zarray") or _metadata(folder).get("node_type") == "array"
+
+
+def _is_vacant(folder: Path) -> bool:
+    return not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
