@@ -86,7 +86,7 @@ def _notes(notes: Mapping[str, Any]) -> str:
 
 
 def _line(row: Row) -> str:
-    shown = format_bytes if row.unit == "bytes" else format_seconds
+    shown = {"bytes": format_bytes, "count": "{:.3g}".format}.get(row.unit, format_seconds)
     times = map(shown, (row.ours.first_s, row.ours.median_s, row.theirs.median_s))
     figure = f"{row.figure:.2f}" + ("" if row.target and row.target.is_ratio else "x")
     return LINE.format(f"  {row.case}", *times, figure, row.verdict, row.peer)

@@ -42,7 +42,7 @@ class Row:
     target: Target | None
     notes: Mapping[str, Any] = field(default_factory=dict)
     unit: str = "seconds"
-    """Or "bytes", which then stand in place of the times."""
+    """Or "bytes" or "count", which then stand in place of the times."""
 
     @property
     def figure(self) -> float:

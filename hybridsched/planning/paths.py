@@ -1,4 +1,4 @@
-"""Asks cotengra for a path, for as long as the predicted run time repays."""
+"""Searches for a path, for as long as the predicted run time repays."""
 
 import time
 import warnings
@@ -11,17 +11,13 @@ from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.profile import Profile
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Network, Term, volume
+from hybridsched.planning.effort import Effort, annealer_is_loaded, annealing_pays
 from hybridsched.planning.tree import Pairs, build_tree, pairs_from_groups
 
-SEARCH_SHARE = 0.5
-"""Of the predicted time of the best path so far."""
-REUSED_RUNS = 1000
-"""How often a plan is taken to run, up to `_REUSE_SEARCH_S` of search on that account."""
-_REUSE_SEARCH_S = 3.0
-_LONGEST_SEARCH_S = 30.0
 EXHAUSTIVE_OPERANDS = 8
 OBJECTIVE = "combo-64"  # writing an element takes as long as 64 multiply-adds
 _LARGEST_FLOAT = 10**250
+_GREEDY_S = 0.3  # a first path can be so poor that its budget says little
 
 
 @dataclass(frozen=True)
@@ -68,25 +64,34 @@ def rough_s(network: Network, pairs: Pairs, dtype: DType, profile: Profile) -> f
     return arithmetic / multiply_add_rate(dtype, profile) + traffic / profile.memory_bytes_per_s
 
 
-def search_budget_s(run_s: float, reused: bool) -> float:
-    once_s = min(SEARCH_SHARE * run_s, _LONGEST_SEARCH_S)
-    return max(once_s, min(SEARCH_SHARE * REUSED_RUNS * run_s, _REUSE_SEARCH_S) * reused)
-
-
-def improve(network: Network, found: Found, run_s: Callable[[Pairs], float], reused: bool) -> Found:
+def improve(
+    network: Network, found: Found, run_s: Callable[[Pairs], float], effort: Effort
+) -> Found:
     """Search on until the time spent reaches the budget, which falls as the path improves."""
     best, best_s = found.pairs, run_s(found.pairs)
-    least_round_s = 1e-4 * len(network.inputs)
-    # Half as much again must be due, or a stored path would be searched anew in every process.
-    if search_budget_s(best_s, reused) < 1.5 * found.searched_s + least_round_s:
+    if not effort.is_due(best_s, found.searched_s, 1e-4 * len(network.inputs)):
         return found
-    search = _Search(network)
+    search, annealer = _Search(network), None
+    greedy_s = 0.0 if annealer_is_loaded() else _GREEDY_S
     start = time.perf_counter() - found.searched_s
     stale = 0
-    while (spent_s := time.perf_counter() - start) < (budget_s := search_budget_s(best_s, reused)):
-        pairs = search.attempt(budget_s - spent_s)
+    while (spent_s := time.perf_counter() - start) < (budget_s := effort.budget_s(best_s)):
+        left_s = budget_s - spent_s
+        if annealer:
+            tree = annealer.attempt(budget_s, left_s)
+            pairs = tree.pairs() if tree else None
+        elif not annealing_pays(network, left_s):
+            pairs = search.attempt(left_s)
+        elif spent_s < greedy_s:
+            pairs = search.attempt(greedy_s)
+        else:
+            from hybridsched.planning.annealing import Annealer
+
+            annealer, stale = Annealer(network, best), 0
+            start = time.perf_counter() - spent_s  # or a stored path would bear the compilation
+            continue
         stale += 1
-        if (pairs_s := run_s(pairs)) < best_s:
+        if pairs and (pairs_s := run_s(pairs)) < best_s:
             best, best_s, stale = pairs, pairs_s, 0
         if stale > len(network.inputs):  # a small network has few paths to find
             return Found(best, budget_s)

@@ -2,11 +2,13 @@
 
 import time
 
+from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.profile import Profile
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Network
 from hybridsched.planning.cutting import Cutter
-from hybridsched.planning.paths import OBJECTIVE, Found, cotengra_problem, search_budget_s
+from hybridsched.planning.effort import Effort, annealing_pays
+from hybridsched.planning.paths import OBJECTIVE, Found, cotengra_problem
 from hybridsched.planning.tree import Pairs, build_tree, pairs_from_groups
 
 _LEAST_SEARCH_S = 0.2
@@ -14,9 +16,12 @@ _SUBTREE_S = 4e-3  # to reconfigure one subtree, before any has been timed
 
 
 def fit_path(
-    network: Network, pairs: Pairs, elements: int, dtype: DType, profile: Profile, reused: bool
+    network: Network, found: Found, elements: int, dtype: DType, profile: Profile, effort: Effort
 ) -> Found:
-    """The quickest path found for intermediates of at most `elements`, with the labels to slice."""
+    """The quickest path found for intermediates of at most `elements`, with the labels to slice.
+
+    It goes on from `found`, whose `searched_s` is that of earlier searches for this size.
+    """
 
     def run_s(found: Found) -> float:
         tree = build_tree(network, found.pairs, found.slices)
@@ -25,19 +30,31 @@ def fit_path(
             pass
         return cutter.total_s
 
-    start, best = time.perf_counter(), Found(pairs, 0.0)
-    best_s, attempt = run_s(best), 0
-    while (
-        left_s := search_budget_s(best_s, reused) - (time.perf_counter() - start)
-    ) > _LEAST_SEARCH_S:
-        attempt += 1
-        found = _slice_and_reconfigure(network, pairs, elements, left_s / 2, attempt)
-        found_s, before_s = run_s(found), best_s
-        if found_s < best_s:
-            best, best_s = found, found_s
-        if attempt > 2 and best_s > 0.9 * before_s:
+    best, best_s = found, run_s(found)
+    if not effort.is_due(best_s, found.searched_s, _LEAST_SEARCH_S):
+        return found
+    annealer = None
+    if annealing_pays(network, effort.budget_s(best_s) - found.searched_s):
+        from hybridsched.planning.annealing import SlicingAnnealer
+
+        launch_cost = profile.direct.latency_s * multiply_add_rate(dtype, profile)
+        annealer = SlicingAnnealer(network, found.pairs, elements, launch_cost)
+    least_s, patience = (0.0, len(network.inputs)) if annealer else (_LEAST_SEARCH_S, 2)
+    start, attempt, stale = time.perf_counter() - found.searched_s, 0, 0
+    while stale < patience:
+        budget_s = effort.budget_s(best_s)
+        if (left_s := budget_s - (time.perf_counter() - start)) <= least_s:
             break
-    return Found(best.pairs, time.perf_counter() - start, best.slices)
+        attempt, stale = attempt + 1, stale + 1
+        if not annealer:
+            new = _slice_and_reconfigure(network, found.pairs, elements, left_s / 2, attempt)
+        elif tree := annealer.attempt(budget_s, left_s):
+            new = Found(tree.pairs(), 0.0, tree.slices())
+        else:
+            continue
+        if (new_s := run_s(new)) < best_s:
+            best, best_s, stale = new, new_s, 0 if new_s < 0.9 * best_s else stale
+    return Found(best.pairs, budget_s, best.slices)
 
 
 def _slice_and_reconfigure(

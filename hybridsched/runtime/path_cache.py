@@ -5,6 +5,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hybridsched.cost.profile import Device
@@ -13,6 +14,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Network, volume
 from hybridsched.model.units import MIB
 from hybridsched.planning import paths
+from hybridsched.planning.effort import Effort
 from hybridsched.planning.paths import Found
 from hybridsched.planning.slicing import fit_path
 from hybridsched.planning.tree import Pairs, Tree, build_tree, pairs_from_path, path_from_pairs
@@ -24,6 +26,7 @@ _OPTIMAL_OPERANDS = 16
 _STORED_SEARCH_S = 0.2
 _REMEMBERED_PATHS = 256
 _FITS_ANYWHERE_BYTES = 64 * MIB
+_UNSLICED_SHARE = 1 / 3  # of a stated time, before it is known whether the path fits
 _TENSORS_AT_ONCE = 3  # an operand, its permuted copy and the result
 
 _found: dict[Hashable, Found] = {}
@@ -36,8 +39,9 @@ def find_tree(
     options: Options,
     devices: Callable[[], Sequence[Device]],
     reused: bool,
+    runs: int = 1,
 ) -> Tree:
-    """`devices` is called only if a search could pay."""
+    """`devices` is called only if a search could pay. Each of the known `runs` repays more."""
     operands, optimize = len(network.inputs), options.optimize
     if not isinstance(optimize, str):
         return build_tree(network, pairs_from_path(optimize, operands))
@@ -45,8 +49,9 @@ def find_tree(
         return build_tree(network, paths.left_to_right(operands))
     if optimize == "greedy":
         return build_tree(network, paths.greedy_path(network))
-    if optimize == "auto":
-        return _search(network, dtype, options.memory_limit, functools.cache(devices), reused)
+    if options.searches:
+        effort = Effort(reused, runs, options.search_s)
+        return _search(network, dtype, options.memory_limit, functools.cache(devices), effort)
     if operands > _OPTIMAL_OPERANDS:
         raise InputError(
             f"optimize='optimal' takes at most {_OPTIMAL_OPERANDS} operands, not {operands}"
@@ -79,7 +84,7 @@ def _search(
     dtype: DType,
     limit: int | None,
     devices: Callable[[], Sequence[Device]],
-    reused: bool,
+    effort: Effort,
 ) -> Tree:
     """The best path with memory to spare; then, if it needs more than there is, one that fits."""
     found = _recall(network, network) or paths.first_path(network)
@@ -90,21 +95,31 @@ def _search(
         times = [(paths.rough_s(network, pairs, dtype, each.profile), each) for each in devices()]
         return min(times, key=lambda each: each[0])
 
-    found = _remember(
-        network, found, paths.improve(network, found, lambda x: fastest(x)[0], reused)
-    )
-    tree = build_tree(network, found.pairs)
-    largest = max(volume(term, network.sizes) for term in tree.terms[tree.leaves : -1])
-    needed = _TENSORS_AT_ONCE * largest * dtype.itemsize
-    if needed <= min(limit or math.inf, _FITS_ANYWHERE_BYTES):
-        return tree
+    def improved(found: Found, effort: Effort) -> Found:
+        better = paths.improve(network, found, lambda pairs: fastest(pairs)[0], effort)
+        return _remember(network, found, better)
+
+    def fits(pairs: Pairs) -> bool:
+        between = build_tree(network, pairs).terms[len(network.inputs) : -1]
+        largest = max(volume(term, network.sizes) for term in between)
+        needed = _TENSORS_AT_ONCE * largest * dtype.itemsize
+        anywhere = min(limit or math.inf, _FITS_ANYWHERE_BYTES)
+        return needed <= anywhere or needed <= fastest(pairs)[1].memory_bytes
+
+    if (stated_s := effort.stated_s) is None:
+        found = improved(found, effort)
+    else:
+        found = improved(found, replace(effort, stated_s=_UNSLICED_SHARE * stated_s))
+        if fits(found.pairs):
+            found = improved(found, effort)
+        effort = replace(effort, stated_s=(1 - _UNSLICED_SHARE) * stated_s)
+    if fits(found.pairs):
+        return build_tree(network, found.pairs)
     device = fastest(found.pairs)[1]
-    if needed <= device.memory_bytes:
-        return tree
     # Free memory drifts, so paths are kept by the power of two of the tensors that fit.
     bits = max(device.memory_bytes // (_TENSORS_AT_ONCE * dtype.itemsize), 1).bit_length() - 1
-    known = _recall((network, bits), network)
-    fitted = known or fit_path(network, found.pairs, 2**bits, dtype, device.profile, reused)
+    known = _recall((network, bits), network) or Found(found.pairs, 0.0)
+    fitted = fit_path(network, known, 2**bits, dtype, device.profile, effort)
     _remember((network, bits), known, fitted)
     return build_tree(network, fitted.pairs, fitted.slices)
 

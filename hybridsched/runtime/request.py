@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from hybridsched.model.units import format_bytes, format_seconds, parse_bytes
 Path = tuple[tuple[int, ...], ...]
 
 _LONGEST_RUN_S = 3.156e7
+_SEARCH = re.compile(r"search:\s*([0-9]{1,9}\.?[0-9]*|\.[0-9]+)\s*(ms|s|min|h|)\s*")
+_SECONDS = {"ms": 1e-3, "": 1, "s": 1, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,17 @@ class Options:
     optimize: str | Path = "auto"
     device: str = "auto"
     memory_limit: int | None = None
+
+    @property
+    def searches(self) -> bool:
+        """Whether the path is ours to search for, as with "auto"."""
+        return self.optimize == "auto" or self.search_s is not None
+
+    @property
+    def search_s(self) -> float | None:
+        """The time that `optimize="search:30s"` states."""
+        match = isinstance(self.optimize, str) and _SEARCH.fullmatch(self.optimize)
+        return float(match[1]) * _SECONDS[match[2]] if match else None
 
 
 def parse_options(dtype: Any, optimize: Any, device: Any, memory_limit: Any) -> Options:
@@ -48,7 +62,7 @@ def _parse_optimize(optimize: Any) -> str | Path:
     if optimize is None or isinstance(optimize, bool):
         return "none" if optimize is False else "auto"
     if isinstance(optimize, str):
-        if optimize in ("auto", "greedy", "optimal", "none"):
+        if optimize in ("auto", "greedy", "optimal", "none") or _SEARCH.fullmatch(optimize):
             return optimize
     elif isinstance(optimize, Sequence):
         steps = optimize[1:] if optimize and str(optimize[0]) == "einsum_path" else optimize
@@ -57,8 +71,8 @@ def _parse_optimize(optimize: Any) -> str | Path:
         except TypeError:
             pass
     raise InputError(
-        "optimize must be 'auto', 'greedy', 'optimal', 'none' or a path such as "
-        f"[(0, 1), (0, 1)], not {optimize!r:.80}"
+        "optimize must be 'auto', 'greedy', 'optimal', 'none', a time such as 'search:30s' "
+        f"or a path such as [(0, 1), (0, 1)], not {optimize!r:.80}"
     )
 
 

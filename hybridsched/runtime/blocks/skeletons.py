@@ -87,11 +87,11 @@ def _find_path(
             f"optimize='optimal' takes at most {paths.OPTIMAL_OPERANDS} block tensors, "
             f"not {operands}"
         )
-    if optimize == "optimal" or (optimize == "auto" and operands <= paths.EXHAUSTIVE_OPERANDS):
+    if optimize == "optimal" or (options.searches and operands <= paths.EXHAUSTIVE_OPERANDS):
         return paths.optimal_path(network, products)
     effective = paths.effective_network(network)
     candidates = [dense_paths.greedy_path(x) for x in (effective, network.expression.network)]
-    if optimize == "auto":
+    if options.searches:
         unlimited = replace(options, memory_limit=None)
         candidates.insert(0, find_tree(effective, dtype, unlimited, devices, reused).steps)
     return paths.cheapest(network, candidates, products)
