@@ -164,6 +164,11 @@ class Plan:
         return self._call.schedule.peak_bytes if self._call.schedule else 0
 
     @property
+    def slices(self) -> dict[Hashable, int]:
+        """The labels of a dense contraction that are cut, each with its number of parts."""
+        return self._call.slices if isinstance(self._call, Call) else {}
+
+    @property
     def predicted_s(self) -> float:
         return self._call.schedule.predicted_s if self._call.schedule else 0.0
 

@@ -20,7 +20,8 @@ from hybridsched.backends import native
 from hybridsched.backends.threads import LEAST_SHARED_BYTES, Team
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
-from hybridsched.model.units import MIB
+from hybridsched.model.program import Loop, fuse
+from hybridsched.model.units import KIB, MIB
 
 Array = NDArray[Any]
 Pin = Callable[[int, int], Callable[[], None] | None]
@@ -28,6 +29,8 @@ Pin = Callable[[int, int], Callable[[], None] | None]
 
 POOLED_BYTES = MIB
 _UNCACHED_BYTES = 16 * MIB
+# Shorter rows are mostly partial cache lines; shorter calls mostly wait for the GIL.
+_LEAST_ROW_BYTES, _LEAST_CALL_BYTES = KIB, 512 * KIB
 _IDLE_S = 10.0
 
 
@@ -178,14 +181,29 @@ def as_region(index: tuple[Any, ...], ndim: int) -> tuple[slice, ...]:
 
 def stream(destination: Array, source: Array) -> None:
     """Copy with a cast, on one thread, to memory that this core will not read again soon."""
-    compiled = source.nbytes >= MIB and source.dtype == destination.dtype and native.loops()
-    if compiled and destination.flags.c_contiguous and source.flags.c_contiguous:
-        compiled.stream(destination.ctypes.data, source.ctypes.data, source.nbytes)
-    elif compiled and source.nbytes // len(source) >= MIB:
-        for rows in zip(destination, source):
-            stream(*rows)
-    else:
+    if (
+        source.nbytes < MIB
+        or source.dtype != destination.dtype
+        or not _stream_rows(destination, source)
+    ):
         np.copyto(destination, source, casting="unsafe")
+
+
+def _stream_rows(destination: Array, source: Array) -> bool:
+    """False if the arrays have no long rows in common, or there is no compiled loop."""
+    strides = zip(source.shape, source.strides, destination.strides)
+    *outer, row = fuse(Loop(n, read, 0, written) for n, read, written in strides)
+    *outer, rows = outer or [Loop(1, 0, 0, 0)]
+    row_bytes = row.extent * source.itemsize
+    is_long = row_bytes >= _LEAST_ROW_BYTES and row_bytes * rows.extent >= _LEAST_CALL_BYTES
+    if not (is_long and row.a == row.c == source.itemsize and (compiled := native.loops())):
+        return False
+    starts = [(destination.ctypes.data, source.ctypes.data)]
+    for n, read, _, written in outer:
+        starts = [(to + i * written, at + i * read) for to, at in starts for i in range(n)]
+    for to, at in starts:
+        compiled.stream(to, rows.c, at, rows.a, row_bytes, rows.extent)
+    return True
 
 
 def copy(destination: Array, source: Array, team: Team, add: bool = False) -> None:

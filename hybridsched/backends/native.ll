@@ -1,11 +1,11 @@
-; The two host loops that NumPy has no quick form of. native.py compiles them for this processor,
+; The host loops that NumPy has no quick form of. native.py compiles them for this processor,
 ; with WORD and WIDTH replaced for each element size.
 
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 ; memcpy with stores that bypass the cache, which saves reading each destination line first.
 ; The C library only does that for copies far larger than a staging buffer. Needs 64 bytes or more.
-define void @stream(ptr %to, ptr %from, i64 %bytes) {
+define internal void @row(ptr %to, ptr %from, i64 %bytes) {
 start:
   %address = ptrtoint ptr %to to i64
   %negated = sub i64 0, %address
@@ -26,6 +26,24 @@ line:
   br label %test
 tail:
   call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %left, i1 false)
+  ret void
+}
+
+; One or more such rows. They share a fence, which costs as much as a short row.
+define void @stream(ptr %to, i64 %to_pitch, ptr %from, i64 %from_pitch, i64 %bytes, i64 %rows) {
+start:
+  br label %copy
+copy:
+  %row = phi i64 [0, %start], [%next, %copy]
+  %target = phi ptr [%to, %start], [%next_target, %copy]
+  %source = phi ptr [%from, %start], [%next_source, %copy]
+  call void @row(ptr %target, ptr %source, i64 %bytes)
+  %next_target = getelementptr i8, ptr %target, i64 %to_pitch
+  %next_source = getelementptr i8, ptr %source, i64 %from_pitch
+  %next = add i64 %row, 1
+  %more = icmp ult i64 %next, %rows
+  br i1 %more, label %copy, label %done
+done:
   fence seq_cst
   ret void
 }

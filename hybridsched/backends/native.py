@@ -18,7 +18,8 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Loops:
-    stream: Callable[[int, int, int], None]
+    stream: Callable[[int, int, int, int, int, int], None]
+    """Takes the destination and its pitch, the source and its pitch, a row's bytes and the rows."""
     permute: Mapping[int, Callable[[int], None]]
     """By element size. Each takes the address of a job, which threads may share."""
     engine: object
@@ -56,4 +57,4 @@ def _compile() -> Loops | None:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * arguments)
         return signature(engine.get_function_address(name))
 
-    return Loops(function("stream", 3), {n: function(f"share{n}", 1) for n in _WORDS}, engine)
+    return Loops(function("stream", 6), {n: function(f"share{n}", 1) for n in _WORDS}, engine)

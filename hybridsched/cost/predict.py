@@ -1,11 +1,23 @@
 """Predicted times of kernels, programs and pipelines."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hybridsched.cost.profile import Link, Profile
+from hybridsched.cost.profile import Curve, Link, Profile
 from hybridsched.model.dtypes import DType
-from hybridsched.model.program import Direct, Gemm, Instruction, Kernel, Loop, Program, iterations
+from hybridsched.model.program import (
+    THIN_COLUMNS_AT_ONCE,
+    Direct,
+    Gemm,
+    Instruction,
+    Kernel,
+    Loop,
+    Thin,
+    as_thin,
+    iterations,
+)
 
 # The extents of m or n, and of k, at which a product runs at half its rate: about the
 # register tile of a CPU's BLAS, and a quarter of cuBLAS's block tile.
@@ -19,6 +31,15 @@ _CPU_BATCH_LOSS = 2
 _CPU_INNER_LOOP_COST = 16
 # NumPy's loops, on our threads, stream at about half the rate of BLAS on its own.
 _EINSUM_TRAFFIC = 2
+# The thin kernel's share of a plain copy's rate, and of cuBLAS's in single precision. In double
+# it gets half of that, since it uses no tensor cores. Estimates, not calibrated.
+_THIN_MEMORY_SHARE, _THIN_ARITHMETIC_SHARE = 0.85, 0.45
+# A GPU moves memory in runs of this length, and pays extra for rows that interleave.
+_LEAST_RUN_BYTES, _INTERLEAVED_LOSS = 64, 1.5
+# Staging has a fixed cost that the calibrated sizes do not outgrow; this bounds what is gained.
+_STAGED_SHARE_OF_PINNED = 0.85
+# The share of the shorter of copies and compute that jitter keeps from being hidden.
+_OVERLAP_LOSS = 0.05
 
 DTYPE_NAMES = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}
 """By `dtype.char`, since `dtype.name` takes microseconds."""
@@ -28,7 +49,8 @@ def kernel_s(kernel: Kernel, dtype: DType, profile: Profile) -> float:
     if isinstance(kernel, Gemm):
         return _gemm_s(kernel, dtype, profile)
     if isinstance(kernel, Direct):
-        return _direct_s(kernel, dtype, profile)
+        thin = as_thin(kernel) if profile.kind == "gpu" else None
+        return _thin_s(thin, dtype, profile) if thin else _direct_s(kernel, dtype, profile)
     return profile.permute(2 * iterations(kernel.kept) * dtype.itemsize)
 
 
@@ -38,13 +60,22 @@ def launch_shares_s(launch: Sequence[Instruction], dtype: DType, profile: Profil
     return [max(kernel_s(each.kernel, dtype, profile) - saved_s, 0.0) for each in launch]
 
 
-def program_s(program: Program, profile: Profile) -> float:
-    return sum(sum(launch_shares_s(each, program.dtype, profile)) for each in program.launches)
-
-
 def multiply_add_rate(dtype: DType, profile: Profile) -> float:
     name = DTYPE_NAMES.get(dtype.char)
     return profile.gemm[name].rate if name else profile.direct.rate
+
+
+@functools.lru_cache(maxsize=64)
+def copy_curve(link: Link, outward: bool, pinned: bool) -> Curve:
+    """Past the calibrated sizes, a staged copy goes on at the slope of the last two."""
+    direct = link.download_pinned if outward else link.upload_pinned
+    curve = link.download if outward else link.upload
+    if pinned or len(curve.sizes) < 2:
+        return direct if pinned else curve
+    (small, large), (small_s, large_s) = curve.sizes[-2:], curve.seconds[-2:]
+    slope = max((large_s - small_s) / (large - small), 1 / (_STAGED_SHARE_OF_PINNED * direct.rate))
+    more_s = 63 * large * min(slope, 1 / curve.rate)
+    return Curve((*curve.sizes, 64 * large), (*curve.seconds, large_s + more_s))
 
 
 class Copies(NamedTuple):
@@ -66,7 +97,8 @@ def pipeline_s(
     stalls_s = sum((x.times - 1) * max(x.each_s - busy_s / pieces, 0.0) for x in inward)
     moved = sum((each.times - 1) * each.each_bytes for each in (*inward, *outward))
     middle_s = max(upload_s, busy_s + stalls_s)
-    return ends_s + max(middle_s, moved / link.duplex_bytes_per_s)
+    middle_s = max(middle_s, moved / link.duplex_bytes_per_s)
+    return ends_s + middle_s + _OVERLAP_LOSS * min(compute_s, upload_s + download_s)
 
 
 def _gemm_s(gemm: Gemm, dtype: DType, profile: Profile) -> float:
@@ -106,6 +138,29 @@ def _direct_s(direct: Direct, dtype: DType, profile: Profile) -> float:
     if profile.kind == "cpu":
         memory_s *= _EINSUM_TRAFFIC
     return max(profile.direct(work), profile.direct.latency_s + memory_s)
+
+
+def _thin_s(thin: Thin, dtype: DType, profile: Profile) -> float:
+    rows, terms, columns = map(iterations, (thin.rows, thin.summed, thin.columns))
+    moved = terms * _scatter(thin.rows, 1, terms, dtype) + columns * _scatter(
+        thin.rows, 3, columns, dtype
+    )
+    memory_s = rows * moved * dtype.itemsize / (_THIN_MEMORY_SHARE * profile.memory_bytes_per_s)
+    rate = profile.gemm["complex64" if dtype.kind == "c" else "float32"].rate
+    rate *= _THIN_ARITHMETIC_SHARE / (2 if dtype.char in "dDlLqQ" else 1)
+    padded = columns + -columns % min(columns, THIN_COLUMNS_AT_ONCE)
+    return profile.direct.latency_s + math.hypot(memory_s, rows * terms * padded / rate)
+
+
+def _scatter(rows: Sequence[Loop], array: int, width: int, dtype: DType) -> float:
+    """How much more than their own bytes it costs to reach neighbouring rows of this width."""
+    run = 1
+    for loop in reversed(rows):
+        if abs(loop[array]) > run * width:
+            break
+        run *= loop.extent
+    loss = 1.0 if abs(rows[-1][array]) == 1 else _INTERLEAVED_LOSS
+    return loss * max(1.0, _LEAST_RUN_BYTES / (run * dtype.itemsize))
 
 
 def _span(loops: Sequence[Loop], array: int) -> int:

@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from hybridsched.model.dtypes import DType
 
+THIN_SIDE, THIN_ELEMENTS, THIN_COLUMNS_AT_ONCE = 64, 1024, 8
+"""The limits of a thin step's small factor, as in kernels.cu."""
+_LEAST_THIN_ROWS = 2**15
+
 
 class Loop(NamedTuple):
     """One loop of an instruction, with its stride in elements in each of a, b and c."""
@@ -87,6 +91,48 @@ class Program:
     dtype: DType
     launches: tuple[tuple[Instruction, ...], ...]
     arena_bytes: int
+    levels: tuple[int, ...] = ()
+    """For each launch, in rising order, how many of a routine's outer cuts it has to follow.
+
+    A result that a higher level reads keeps its place in the arena, so a run may start at the
+    first launch of any level. Empty if every run needs every launch.
+    """
+    largest_kept_bytes: int = 0
+
+    def shared_levels(self, other: "Program") -> int:
+        """Below this level the two are the same, so each can use what the other has kept."""
+        for mine, theirs in zip(zip(self.levels, self.launches), zip(other.levels, other.launches)):
+            if mine != theirs:
+                return min(mine[0], theirs[0])
+        return max(self.levels, default=0)
+
+
+@dataclass(frozen=True)
+class Thin:
+    """A `Direct` step seen as many rows times one small matrix. In its loops, a has the rows."""
+
+    swapped: bool
+    rows: tuple[Loop, ...]
+    columns: tuple[Loop, ...]
+    summed: tuple[Loop, ...]
+
+
+def as_thin(direct: Direct) -> Thin | None:
+    """If a GPU can hold one factor in shared memory while the other streams past it."""
+    terms = iterations(direct.summed)
+    if not direct.has_b or direct.splits > 1 or terms > THIN_SIDE:
+        return None
+    for swapped in (False, True):
+        kept, summed = (
+            [Loop(n, b, a, c) if swapped else Loop(n, a, b, c) for n, a, b, c in loops]
+            for loops in (direct.kept, direct.summed)
+        )
+        rows, columns = [x for x in kept if not x.b], [x for x in kept if x.b]
+        width = iterations(columns)
+        small = width <= THIN_SIDE and 1 < width * terms <= THIN_ELEMENTS
+        if small and iterations(rows) >= _LEAST_THIN_ROWS and not any(x.a for x in columns):
+            return Thin(swapped, tuple(rows), tuple(columns), tuple(summed))
+    return None
 
 
 def iterations(loops: Iterable[Loop]) -> int:

@@ -1,7 +1,7 @@
 """A task as one device runs it: the pieces that it is cut into, and the buffers that they use."""
 
-import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +33,9 @@ class Cut:
         rest = self.extent % self.chunk
         return (self.chunk, rest) if rest else (self.chunk,)
 
+    def part(self, position: int) -> slice:
+        return slice(position * self.chunk, min((position + 1) * self.chunk, self.extent))
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -41,7 +44,7 @@ class Buffer:
     offset_bytes: int
     nbytes: int
     copies: int
-    """With two, a piece travels while the one before it computes."""
+    """With two, a piece travels while the one before it computes. A third absorbs delays."""
     order: tuple[int, ...]
     """The array's axes, outermost first."""
 
@@ -89,6 +92,30 @@ class Routine:
     def region(self, array: int, piece: Piece) -> Region:
         return region_of(self.terms[array], self.cuts, piece)
 
+    def walk(self) -> Iterator[tuple[Piece, Shape, int]]:
+        """Each piece as it runs, with its lengths and the first launch that it needs."""
+        before = None
+        for piece, moved in snake(self.cuts):
+            extents, level = lengths(piece), moved + 1
+            program = self.programs[extents]
+            if before is not None and before is not program:
+                level = min(level, program.shared_levels(before))
+            yield piece, extents, bisect_left(program.levels, level)
+            before = program
+
+    def count_runs(self, extents: Shape, level: int) -> int:
+        """How often a program's launches of this level run.
+
+        Those that all lengths of an inner cut share are counted for its full length.
+        """
+        runs = 1
+        for depth, (cut, extent) in enumerate(zip(self.cuts, extents)):
+            if extent == cut.chunk:
+                runs *= cut.extent // cut.chunk if depth < level else 1
+            elif depth >= level:
+                return 0
+        return runs
+
 
 def count_pieces(cuts: Sequence[Cut]) -> int:
     return math.prod(cut.count for cut in cuts)
@@ -96,8 +123,31 @@ def count_pieces(cuts: Sequence[Cut]) -> int:
 
 def pieces(cuts: Sequence[Cut]) -> Iterator[Piece]:
     """Every piece, the last cut moving fastest."""
-    for starts in itertools.product(*(range(0, cut.extent, cut.chunk) for cut in cuts)):
-        yield tuple(slice(at, min(at + cut.chunk, cut.extent)) for at, cut in zip(starts, cuts))
+    for number in range(count_pieces(cuts)):
+        ranges, rest = [], number
+        for cut in reversed(cuts):
+            rest, position = divmod(rest, cut.count)
+            ranges.append(cut.part(position))
+        yield tuple(reversed(ranges))
+
+
+def snake(cuts: Sequence[Cut]) -> Iterator[tuple[Piece, int]]:
+    """Every piece, with the one cut that moved to reach it, or -1 for the first.
+
+    Inner cuts turn round at their ends, so the parts that were loaded last are used again.
+    """
+    counts, positions, ways = [cut.count for cut in cuts], [0] * len(cuts), [1] * len(cuts)
+    piece, moved = [cut.part(0) for cut in cuts], -1
+    while True:
+        yield tuple(piece), moved
+        for moved in reversed(range(len(cuts))):
+            if 0 <= positions[moved] + ways[moved] < counts[moved]:
+                break
+            ways[moved] *= -1
+        else:
+            return
+        positions[moved] += ways[moved]
+        piece[moved] = cuts[moved].part(positions[moved])
 
 
 def lengths(piece: Piece) -> Shape:
@@ -123,5 +173,14 @@ def resized(sizes: Shape, cuts: Sequence[Cut], extents: Sequence[int]) -> Shape:
 
 def count_loads(term: Term, cuts: Sequence[Cut]) -> int:
     """How often the part of an array that the pieces need changes as they run."""
-    depth = max((i + 1 for i, cut in enumerate(cuts) if cut.label in term), default=0)
-    return count_pieces(cuts[:depth])
+    loads = sweeps = 1
+    for cut in cuts:
+        count = cut.count
+        loads += sweeps * (count - 1) if cut.label in term else 0
+        sweeps *= count
+    return loads
+
+
+def level_of(term: Term, cuts: Sequence[Cut]) -> int:
+    """How many outer cuts it takes to include all that cut this array."""
+    return max((depth + 1 for depth, cut in enumerate(cuts) if cut.label in term), default=0)

@@ -3,84 +3,32 @@
 It works on a rough model of a tree that is quick to update, with no layouts in it.
 """
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridsched.cost.predict import Copies, multiply_add_rate, pipeline_s
-from hybridsched.cost.profile import Curve, Profile
+from hybridsched.cost.predict import multiply_add_rate
+from hybridsched.cost.profile import Profile
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, Term, volume
-from hybridsched.model.routine import Cut, count_loads, count_pieces
+from hybridsched.model.routine import Cut, count_loads, count_pieces, resized
+from hybridsched.planning.traffic import LARGEST, Traffic, bounded, timing
 from hybridsched.planning.tree import Tree
 
 Chunks = dict[int, int]
-_State = tuple[Chunks, NDArray[np.float64], NDArray[np.float64]]
+_Floats = NDArray[np.float64]
+_State = tuple[Chunks, _Floats, _Floats]
 """With the elements of each node and the multiply-adds of each step, in one piece."""
 
 _CANDIDATE_TENSORS = 4
-_ROW_COST_BYTES = 512  # a copy loses about this much at the start of each contiguous row
-_PIECE_LAUNCHES = 8  # the events and bookkeeping of one piece, in launches
 _MOST_RAGGED_STEPS = 64
-_LARGEST = 1e140  # keeps sums of squares finite
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """An array that is copied piece by piece. Its labels are outermost first."""
-
-    labels: Term
-    curve: Curve
-    outward: bool
-
-
-@dataclass(frozen=True)
-class Timing:
-    compute_s: float
-    upload_s: float
-    download_s: float
-    bytes_in: int
-    bytes_out: int
-    total_s: float
-
-
-def timing(
-    piece_s: float,
-    cuts: Sequence[Cut],
-    traffic: Iterable[Traffic],
-    sizes: Shape,
-    dtype: DType,
-    profile: Profile,
-) -> Timing:
-    """The time of all pieces with their copies, given the compute time of a full one."""
-    chunks = {cut.label: cut.chunk for cut in cuts}
-    filled = {cut.label: cut.extent / (cut.count * cut.chunk) for cut in cuts}
-    ways: tuple[list[Copies], list[Copies]] = ([], [])
-    for each in traffic:
-        loads = float(_bounded(count_loads(each.labels, cuts)))
-        loads *= math.prod(filled.get(label, 1.0) for label in each.labels)
-        nbytes, row_bytes = dtype.itemsize, 0
-        for depth, label in reversed(list(enumerate(each.labels))):
-            nbytes *= chunks.get(label, sizes[label])
-            if label in chunks and depth and not row_bytes:
-                row_bytes = nbytes
-        rows = nbytes // row_bytes if row_bytes else 1
-        each_s = each.curve(nbytes + (rows - 1) * _ROW_COST_BYTES)
-        ways[each.outward].append(Copies(loads, each_s, nbytes))
-    seconds = [sum(x.times * x.each_s for x in way) for way in ways]
-    moved = [round(sum(x.times * x.each_bytes for x in way)) for way in ways]
-    pieces = _bounded(count_pieces(cuts))
-    compute_s = pieces * math.prod(filled.values()) * piece_s
-    if profile.link is None:
-        total_s = compute_s + sum(seconds)
-    else:
-        total_s = pipeline_s(ways[0], compute_s, ways[1], pieces, profile.link)
-    total_s += profile.call_s + (pieces - 1) * _PIECE_LAUNCHES * profile.launch_s
-    return Timing(compute_s, seconds[0], seconds[1], moved[0], moved[1], total_s)
+_RETILED_LABELS, _RETILED_STEPS = 4, 4
+_COST_OF_TWO_COPIES = 1.02  # without a third, every delay of a copy stalls the compute
+_COUNTS = sorted({*range(1, 8), *(n << bits for n in (4, 5, 6) for bits in range(1, 7))})
 
 
 def smaller_chunk(extent: int, chunk: int, may_be_ragged: bool) -> int:
@@ -92,6 +40,16 @@ def smaller_chunk(extent: int, chunk: int, may_be_ragged: bool) -> int:
         if extent % count == 0:
             return extent // count
     return -(-extent // least) if may_be_ragged else 1
+
+
+def even_chunks(extent: int) -> list[int]:
+    """Falling chunks that give nearly equal parts. Long ones are whole tiles of BLAS."""
+    chunks = {extent}
+    for count in _COUNTS:
+        chunk = -(-extent // count)
+        unit = 128 if chunk >= 1024 else 16 if chunk >= 128 else 1
+        chunks.add(min(chunk + -chunk % unit, extent))
+    return sorted(chunks, reverse=True)
 
 
 class Cutter:
@@ -112,10 +70,17 @@ class Cutter:
         steps = [tree.involved(step) for step in range(len(tree.steps))] or [tree.terms[0]]
         self._nodes, self._nodes_with = _volumes(self._terms, sizes)
         self._steps, self._steps_with = _volumes(steps, sizes)
+        self._children = np.array(tree.steps or [(0, 0)]).T
+        self._shares_steps = len(tree.steps) > 1
+        self._above: dict[int, NDArray[np.bool_]] = {}
+        # An intermediate is written and read; an operand or the output may need a permutation.
+        self._passes = np.ones(len(self._terms))
+        self._passes[: tree.leaves] = 2 if tree.steps else 1
+        self._passes[-1] = 2
 
     @property
     def cuts(self) -> tuple[Cut, ...]:
-        return self._ordered(self._chunks)
+        return self._ordered(self._chunks, self._step_s(self._nodes, self._steps))
 
     @property
     def total_s(self) -> float:
@@ -127,10 +92,7 @@ class Cutter:
 
     def shrink(self, factor: float, held_arrays: Iterable[int]) -> bool:
         """Make the intermediates and these arrays about `factor` times smaller, if any can be."""
-        leaves = self._tree.leaves
-        held = np.ones(len(self._terms))
-        held[:leaves] = held[-1] = 0
-        held[[array if array < leaves else -1 for array in held_arrays]] = 1
+        held = self._held(held_arrays)
 
         def size(nodes: NDArray[np.float64]) -> float:
             return math.sqrt(np.sum((nodes * held) ** 2))
@@ -163,15 +125,54 @@ class Cutter:
                     chunk = self._chunk(label)
                     while chunk > 1:
                         chunk = self._smaller(label, chunk)
-                        state = self._with_chunk(label, chunk)
+                        state = self._with_chunks({label: chunk})
                         if (seconds := self._time_s(*state)) < 0.99 * best_s:
                             best, best_s = state, seconds
             if best is None:
                 return
             self._chunks, self._nodes, self._steps = best
 
-    def share(self, parts: int, sum_bytes_per_s: float) -> None:
-        """Cut into at least `parts` parts, where that is possible, repeating the least work."""
+    def retile(self, room_bytes: int, arena_bytes: int, copied: Iterable[int]) -> bool:
+        """Trade the cuts of a short tree against each other, in finer steps than halves.
+
+        The arena, which holds the arrays `copied`, takes `arena_bytes` with the present cuts.
+        """
+        largest = sorted(self._traffic, key=lambda each: -volume(each.labels, self._sizes))
+        outer = [x for each in largest for x in each.labels[:2] if self._sizes[x] > 1]
+        if len(self._chunks) > _RETILED_LABELS or len(self._steps) > _RETILED_STEPS:
+            return False
+        labels = list(dict.fromkeys([*self._chunks, *outer]))[:_RETILED_LABELS]
+        held = self._held(copied)
+        arena_per_element = arena_bytes / max(self._nodes @ held, 1.0)
+
+        def score(state: _State) -> tuple[float, bool]:
+            cuts = self._ordered(state[0], self._step_s(*state[1:]))
+            arena = arena_per_element * (state[1] @ held)
+            least, ample = ((self._buffer_bytes(cuts, n) + arena) / room_bytes for n in (2, 3))
+            seconds = self._time_s(*state) * (1.0 if ample <= 1 else _COST_OF_TWO_COPIES)
+            # A steep price rather than a wall, so that the search can start outside the budget.
+            return seconds * min(max(least, 1.0), 1e6) ** 8, least <= 1
+
+        start = found = self._chunks, self._nodes, self._steps
+        best_score = score(start)[0]
+        while True:
+            scored = [(*score(state), state) for state in self._neighbours(labels)]
+            fitting = [each for each in scored if each[1]]
+            choices = [min(x, key=lambda each: each[0]) for x in (fitting, scored) if x]
+            chosen = next((each for each in choices if each[0] < 0.997 * best_score), None)
+            if chosen is None:
+                self._chunks, self._nodes, self._steps = found
+                return found is not start
+            best_score, fits, state = chosen
+            self._chunks, self._nodes, self._steps = state
+            found = state if fits else found
+
+    def share(self, parts: int, sum_bytes_per_s: float, in_one_run: bool = False) -> None:
+        """Cut into at least `parts` parts, where that is possible, repeating the least work.
+
+        Unless they are pieces of one run, each part repeats even the steps that no cut changes.
+        """
+        self._shares_steps &= in_one_run
         output = self._tree.output
         output_s = volume(output, self._sizes) * self._dtype.itemsize / sum_bytes_per_s
         while count_pieces(self.cuts) < parts:
@@ -190,6 +191,32 @@ class Cutter:
     def _chunk(self, label: int) -> int:
         return self._chunks.get(label, self._sizes[label])
 
+    def _held(self, arrays: Iterable[int]) -> _Floats:
+        """1 for the nodes that are intermediates or among these arrays, else 0."""
+        leaves, held = self._tree.leaves, np.ones(len(self._terms))
+        held[:leaves] = held[-1] = 0
+        held[[array if array < leaves else -1 for array in arrays]] = 1
+        return held
+
+    def _buffer_bytes(self, cuts: Sequence[Cut], input_copies: int) -> int:
+        sizes = resized(self._sizes, cuts, [cut.chunk for cut in cuts])
+        return self._dtype.itemsize * sum(
+            volume(x.labels, sizes)
+            * min(count_loads(x.labels, cuts), 2 if x.outward else input_copies)
+            for x in self._traffic
+        )
+
+    def _neighbours(self, labels: Sequence[int]) -> Iterator[_State]:
+        """One label at any chunk, or one a little longer and another shorter."""
+        ladders = {label: even_chunks(self._sizes[label]) for label in labels}
+        for label, ladder in ladders.items():
+            yield from (self._with_chunks({label: chunk}) for chunk in ladder)
+        for grows, shrinks in itertools.permutations(labels, 2):
+            longer = [n for n in ladders[grows] if n > self._chunk(grows)][-2:]
+            shorter = [n for n in ladders[shrinks] if n < self._chunk(shrinks)]
+            for chunks in itertools.product(longer, shorter[:2] + shorter[3:8:4]):
+                yield self._with_chunks(dict(zip((grows, shrinks), chunks)))
+
     def _labels_of_largest(self, nodes: NDArray[np.float64]) -> list[int]:
         labels: dict[int, None] = {}
         for taken, node in enumerate(np.argsort(-nodes, kind="stable")):
@@ -199,7 +226,7 @@ class Cutter:
         return [label for label in labels if label in self._tree.slices] or list(labels)
 
     def _halved(self, label: int) -> _State:
-        return self._with_chunk(label, self._smaller(label, self._chunk(label)))
+        return self._with_chunks({label: self._smaller(label, self._chunk(label))})
 
     def _smaller(self, label: int, chunk: int) -> int:
         """Each ragged cut doubles the programs to lower, so there may be only a few."""
@@ -207,35 +234,54 @@ class Cutter:
         may_be_ragged = others < 2 or len(self._steps) << others <= _MOST_RAGGED_STEPS
         return smaller_chunk(self._sizes[label], chunk, may_be_ragged)
 
-    def _with_chunk(self, label: int, chunk: int) -> _State:
+    def _with_chunks(self, changes: Chunks) -> _State:
         nodes, steps = self._nodes.copy(), self._steps.copy()
-        nodes[self._nodes_with[label]] *= chunk / self._chunk(label)
-        steps[self._steps_with[label]] *= chunk / self._chunk(label)
-        return {**self._chunks, label: chunk}, nodes, steps
+        for label, chunk in changes.items():
+            nodes[self._nodes_with[label]] *= chunk / self._chunk(label)
+            steps[self._steps_with[label]] *= chunk / self._chunk(label)
+        chunks = {x: n for x, n in (self._chunks | changes).items() if n < self._sizes[x]}
+        return chunks, nodes, steps
 
     def _halve_best(self, scores: Mapping[int, float]) -> None:
         self._chunks, self._nodes, self._steps = self._halved(max(scores, key=scores.__getitem__))
 
-    def _ordered(self, chunks: Chunks) -> tuple[Cut, ...]:
+    def _steps_above(self, label: int) -> NDArray[np.bool_]:
+        """Which steps have the label somewhere beneath them."""
+        if (above := self._above.get(label)) is None:
+            has = [label in term for term in self._terms[: self._tree.leaves]]
+            for left, right in self._tree.steps:
+                has.append(has[left] or has[right])
+            above = self._above[label] = np.array(has[self._tree.leaves :])
+        return above
+
+    def _ordered(self, chunks: Chunks, step_s: _Floats) -> tuple[Cut, ...]:
+        """Tiles, then slices. Of each, the one with the most work above it moves least often."""
         output = self._tree.output
-        labels = [x for x in output if x in chunks] + [x for x in chunks if x not in output]
-        return tuple(Cut(label, self._sizes[label], chunks[label]) for label in labels)
+        groups = [x for x in output if x in chunks], [x for x in chunks if x not in output]
+        if self._shares_steps:
+            for group in groups:
+                group.sort(key=lambda label: -float(step_s @ self._steps_above(label)))
+        return tuple(Cut(x, self._sizes[x], chunks[x]) for group in groups for x in group)
 
-    def _time_s(
-        self, chunks: Chunks, nodes: NDArray[np.float64], steps: NDArray[np.float64]
-    ) -> float:
-        profile = self._profile
-        piece_s = (
-            steps.sum() / multiply_add_rate(self._dtype, profile)
-            + 2 * nodes.sum() * self._dtype.itemsize / profile.memory_bytes_per_s
-            + len(steps) * profile.direct.latency_s
-        )
-        cuts = self._ordered(chunks)
-        return timing(piece_s, cuts, self._traffic, self._sizes, self._dtype, profile).total_s
+    def _step_s(self, nodes: _Floats, steps: _Floats) -> _Floats:
+        profile, moved = self._profile, nodes * self._passes
+        elements = moved[self._children[0]] + moved[self._children[1]] + moved[-len(steps) :]
+        seconds: _Floats = steps / multiply_add_rate(self._dtype, profile)
+        seconds += elements * (self._dtype.itemsize / profile.memory_bytes_per_s)
+        return seconds + profile.direct.latency_s
 
-
-def _bounded(count: int) -> int:
-    return min(count, int(_LARGEST))
+    def _time_s(self, chunks: Chunks, nodes: _Floats, steps: _Floats) -> float:
+        """As if the budget held every result that pieces can share."""
+        step_s = self._step_s(nodes, steps)
+        cuts = self._ordered(chunks, step_s)
+        runs, step_runs = 1.0, np.ones(len(steps))
+        for cut in cuts:
+            runs = min(runs * cut.extent / cut.chunk, LARGEST)
+            step_runs[self._steps_above(cut.label) if self._shares_steps else ...] = runs
+        compute_s = float(step_s @ step_runs)
+        return timing(
+            compute_s, cuts, self._traffic, self._sizes, self._dtype, self._profile
+        ).total_s
 
 
 def _volumes(
@@ -245,4 +291,4 @@ def _volumes(
     for i, term in enumerate(terms):
         for label in term:
             holders[label].append(i)
-    return np.array([float(_bounded(volume(term, sizes))) for term in terms]), holders
+    return np.array([float(bounded(volume(term, sizes))) for term in terms]), holders

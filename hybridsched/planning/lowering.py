@@ -1,14 +1,13 @@
 """Turns a tree into a device's program: a kernel for each step and a layout for each result."""
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
 
 from hybridsched.cost.predict import kernel_s
 from hybridsched.cost.profile import Profile
 from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape, volume
-from hybridsched.model.program import Program
-from hybridsched.planning.drafts import Draft, Tensor, assemble, direct_kernel
+from hybridsched.model.program import as_thin
+from hybridsched.planning.drafts import Draft, Drafted, Tensor, direct_kernel
 from hybridsched.planning.layouts import (
     Form,
     Layout,
@@ -28,13 +27,8 @@ _SMALL_RESULT = 2**14
 _BUSY_THREADS = 2**17
 _LEAST_TERMS_PER_SPLIT = 2**13
 _MANY_STEPS = 8
-
-
-@dataclass(frozen=True)
-class Lowered:
-    program: Program
-    copied: frozenset[int]
-    """The arrays, operands and output, of which the arena holds a copy."""
+# With a factor of up to this many elements, the thin kernel waits for memory alone.
+_SURELY_THIN = 256
 
 
 class Lowering:
@@ -60,14 +54,14 @@ class Lowering:
         self._copied: set[int] = set()
         self._step = 0
 
-    def run(self) -> Lowered:
+    def run(self) -> Drafted:
         output = self._arrays[-1]
         # NumPy's kernels cannot add to their output, so a last copy does.
         result = self._contract(None if self._accumulates and not self._on_gpu else output)
         if result is not output:
             self._copy(result, output)
-        program = assemble(self._drafts, self._sizes, self._dtype, self._tree.leaves, self._on_gpu)
-        return Lowered(program, frozenset(self._copied))
+        operands, copied = self._tree.leaves, frozenset(self._copied)
+        return Drafted(self._drafts, self._sizes, self._dtype, operands, self._on_gpu, copied)
 
     def free_layout(self) -> Layout | None:
         """Instead of `run`: the layout that the result takes when none is asked for."""
@@ -84,6 +78,8 @@ class Lowering:
             kept = tuple(x for x in tree.terms[node] if self._sizes[x] > 1)
             if node in reader:
                 summed_next = set(kept).difference(tree.terms[tree.leaves + reader[node]])
+                if self._takes_any_layout(reader[node], node):
+                    summed_next = set()
                 nodes[node] = self._pair(left, right, kept, None, summed_next)
             else:
                 result = self._pair(left, right, kept, target, frozenset())
@@ -91,6 +87,19 @@ class Lowering:
         return (
             self._direct(result, None, kept, target) if len(result.labels) > len(kept) else result
         )
+
+    def _takes_any_layout(self, step: int, node: int) -> bool:
+        """Whether the GPU's thin kernel, which follows any strides, will suit a node's reader."""
+        if not self._on_gpu:
+            return False
+        terms, other = self._tree.terms, sum(self._tree.steps[step]) - node
+        if volume(terms[other], self._sizes) > _SURELY_THIN:
+            return False
+        a, b, c = (
+            dense([x for x in terms[each] if self._sizes[x] > 1], self._sizes)
+            for each in (node, other, self._tree.leaves + step)
+        )
+        return as_thin(direct_kernel(a, b, c, self._sizes)) is not None
 
     def _pair(
         self,

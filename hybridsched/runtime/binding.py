@@ -1,8 +1,10 @@
 """An operation bound to one layout of its arrays, ready to run again and again in-process."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -17,6 +19,7 @@ from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression, Shape, dense_strides
 from hybridsched.model.units import GIB, MIB
+from hybridsched.planning.contraction import Contraction
 from hybridsched.runtime import placement
 from hybridsched.runtime.arrays import Resident, delivered, folded, is_cupy, on_host, reach
 from hybridsched.runtime.execution import Run, as_they_lie, load, new_output
@@ -34,6 +37,8 @@ _TRIVIAL_S = 20e-6  # no GPU launches a kernel and reports its end in less
 _TRIVIAL_MULTIPLY_ADDS = 2**18
 _CHECKED_BYTES = 128 * MIB  # from here, asking for the free memory costs nothing beside the work
 _CONTESTED = 3.0  # schedules predicted within this of the best are settled by the clock
+# After running out of memory: the smallest budget worth a try, and how long the lesson holds.
+_LEAST_RETRY_BYTES, _SHORTAGE_S = MIB, 10.0
 
 
 class Binding:
@@ -61,13 +66,43 @@ class Binding:
     def __call__(self, operands: Sequence[Any], out: Any, progress: Progress = None) -> Any:
         """Routes are made again if the memory that they counted on is gone."""
         routes = self._routes
-        if routes.host_bytes and routes.host_bytes > this_machine().free_bytes(CPU):
+        if (routes.host_bytes and routes.host_bytes > this_machine().free_bytes(CPU)) or (
+            routes.expires_s and routes.expires_s < perf_counter()
+        ):
             routes = self._bind(operands, out)
+        if not routes.schedules:
+            return self._zeros(out)
         try:
-            return routes.run(operands, out, progress) if routes.schedules else self._zeros(out)
-        except MemoryLimitError:
-            pass
-        return self._bind(operands, out).run(operands, out, progress)
+            return routes.run(operands, out, progress)
+        except MemoryLimitError as error:
+            problem = str(error)  # the traceback would keep the failed run's arrays
+        return self._run_in_less(routes.chosen, problem, operands, out, progress)
+
+    def _run_in_less(
+        self, failed: Schedule, problem: str, operands: Sequence[Any], out: Any, progress: Progress
+    ) -> Any:
+        """Try with what is free now, then with a quarter as much each time, then with no GPU."""
+        ceilings: dict[str, int] = {}
+        for attempt in itertools.count():
+            gpus = [name for name in failed.devices if name != CPU]
+            if attempt and not gpus:
+                break
+            for name in gpus:
+                this_machine().gpu(name).card.release_idle()
+                if attempt:
+                    before = ceilings.get(name, sys.maxsize)
+                    less = max(min(before, failed.peak_bytes) // 4, _LEAST_RETRY_BYTES)
+                    ceilings[name] = less if less < before else 0
+            try:
+                routes = self._bind(operands, out, ceilings=ceilings)
+            except MemoryLimitError as error:
+                raise MemoryLimitError(f"{problem}; and then: {error}") from None
+            routes.expires_s = perf_counter() + _SHORTAGE_S
+            try:
+                return routes.run(operands, out, progress)
+            except MemoryLimitError as error:
+                failed, problem = routes.chosen, str(error)
+        raise MemoryLimitError(problem)
 
     @property
     def schedule(self) -> Schedule | None:
@@ -75,14 +110,33 @@ class Binding:
         routes = self._routes
         return routes.schedules[routes.last[0]] if routes.schedules else None
 
+    @property
+    def slices(self) -> dict[Hashable, int]:
+        """The labels that tasks or pieces cut, each with its number of parts."""
+        schedule, extents = self.schedule, self.expression.network.sizes
+        parts: dict[int, int] = {}
+        for task, route in zip(schedule.graph.tasks, schedule.routes) if schedule else ():
+            if isinstance(task.operation, Contraction):
+                chunks = task.operation.piece_sizes(route.device, route.arrays)
+                for label, (extent, chunk) in enumerate(zip(extents, chunks)):
+                    if chunk < extent:
+                        parts.setdefault(label, -(-extent // chunk))
+        return {self.expression.names[label]: count for label, count in parts.items()}
+
     def last_run(self) -> tuple[Schedule | None, dict[int, float], float | None]:
         """The schedule, each task's time and the whole time."""
         choice, actual_s = self._routes.last
         task_s = [] if actual_s is None else self._routes.runners[choice].task_s or [actual_s]
         return self.schedule, dict(enumerate(task_s)), actual_s
 
-    def _bind(self, operands: Sequence[Any], out: Any, afresh: bool = True) -> "_Routes":
-        schedules = self._schedule(operands, out, afresh)
+    def _bind(
+        self,
+        operands: Sequence[Any],
+        out: Any,
+        afresh: bool = True,
+        ceilings: Mapping[str, int] | None = None,
+    ) -> "_Routes":
+        schedules = self._schedule(operands, out, afresh, ceilings)
         runners = [_Runner(self, each, operands) for each in schedules]
         host_bytes = max((x.peak_bytes for x in schedules if CPU in x.devices), default=0)
         if out is None and self._home == HOST:
@@ -90,13 +144,17 @@ class Binding:
         self._routes = _Routes(schedules, runners, host_bytes * (host_bytes >= _CHECKED_BYTES))
         return self._routes
 
-    def _schedule(self, operands: Sequence[Any], out: Any, afresh: bool) -> list[Schedule]:
+    def _schedule(
+        self, operands: Sequence[Any], out: Any, afresh: bool, ceilings: Mapping[str, int] | None
+    ) -> list[Schedule]:
         work, network, options = self._work, self.expression.network, self.options
         if not self._exact and not network.is_empty:
             arrays = placement.describe(self.expression, operands, out, self.dtype)
             if trivial := _trivial_schedule(work, arrays, options):
                 return [trivial]
-        placed = placement.place(self.expression, operands, out, self.dtype, options, afresh)
+        placed = placement.place(
+            self.expression, operands, out, self.dtype, options, afresh, ceilings
+        )
         if network.is_empty:
             return []
         schedules = whole_schedules(work, placed.arrays, placed.snapshot)
@@ -128,6 +186,13 @@ class _Routes:
         predicted_s = [each.predicted_s for each in schedules]
         self._chooser = Chooser(predicted_s) if len(schedules) > 1 else None
         self.last: tuple[int, float | None] = 0, None
+        self.expires_s = 0.0
+        """If they were made in a shortage of memory, when to look whether it is over."""
+
+    @property
+    def chosen(self) -> Schedule:
+        """That of the next run, or of one that has just failed."""
+        return self.schedules[self._chooser.choice if self._chooser else 0]
 
     def run(self, operands: Sequence[Any], out: Any, progress: Progress) -> Any:
         start = perf_counter()

@@ -10,6 +10,7 @@ import numpy as np
 from hybridsched.backends.cpu.engine import CpuEngine
 from hybridsched.backends.host_memory import private_block
 from hybridsched.cost.profile import Curve, Kind, Link, Profile
+from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.program import (
     Address,
@@ -33,6 +34,7 @@ _POINT_S = 0.006  # spent on repeats of one size
 _LONG_ENOUGH_S = 0.012  # a curve ends at the first size that takes this long
 _GPU_REPEATS = 8  # launches between two waits, so that the wait does not count
 _BLAS_SPIN_S = 0.15  # after a product OpenBLAS's threads spin, and would slow ours threefold
+_LEAST_FREE_BYTES = 32 * MIB
 _DOUBLE = np.dtype("float64")
 
 
@@ -43,7 +45,12 @@ def calibrate_cpu(engine: CpuEngine, model: str) -> Profile:
 
 
 def calibrate_gpu(engine: "GpuEngine", model: str, staging_threads: int) -> Profile:
-    host = _filled(min(128 * MIB, engine.card.free_bytes() // 4 // MIB * MIB))
+    free_bytes = engine.card.free_bytes()
+    if free_bytes < _LEAST_FREE_BYTES:
+        raise MemoryLimitError(
+            f"calibration needs {_LEAST_FREE_BYTES:,} bytes but the GPU has {free_bytes:,} free"
+        )
+    host = _filled(min(128 * MIB, free_bytes // 4 // MIB * MIB))
     memory = [engine.empty(host.shape, host.dtype) for _ in range(3)]
     for array in memory:
         engine.upload(host, array)

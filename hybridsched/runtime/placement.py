@@ -1,7 +1,7 @@
 """Where a call's arrays lie in this process, and which of its devices the call may use."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from hybridsched.backends.host_memory import POOLED_BYTES
 from hybridsched.cost.operation import HOST, Operand
 from hybridsched.cost.profile import Device
+from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression, Shape, dense_strides, fold
 from hybridsched.runtime.arrays import Resident, element_strides, homes, is_cupy, may_arrive
@@ -54,8 +55,23 @@ def usable_devices(options: Options) -> list[Device]:
     machine = this_machine()
     return [
         Device(name, machine.profile(name), _budget_of(name, machine.free_bytes(name), options))
-        for name in allowed_devices(options.device)[0]
+        for name in _with_room(options.device, {})[0]
     ]
+
+
+def _with_room(device: str, ceilings: Mapping[str, int]) -> tuple[list[str], dict[str, str]]:
+    """The allowed devices, less the GPUs that are too full even to be calibrated."""
+    names, absent = allowed_devices(device)
+    full = {name: "it ran out of memory" for name in names if ceilings.get(name) == 0}
+    for name in names:
+        try:
+            if name != CPU and name not in full:
+                this_machine().profile(name)
+        except MemoryLimitError as error:
+            full[name] = str(error)
+    if len(full) == len(names):
+        raise MemoryLimitError("; ".join(f"{name}: {why}" for name, why in full.items()))
+    return [name for name in names if name not in full], absent | full
 
 
 def result_home(operands: Sequence[Any], out: Any) -> str | None:
@@ -86,8 +102,13 @@ def place(
     dtype: DType,
     options: Options,
     afresh: bool,
+    ceilings: Mapping[str, int] | None = None,
 ) -> Placement:
-    """Unless `afresh`, small work may go by a recent reading of the free memory."""
+    """Unless `afresh`, small work may go by a recent reading of the free memory.
+
+    `ceilings` bound the bytes of GPUs that had less than they seemed to; with 0, one is left out.
+    """
+    ceilings = ceilings or {}
     machine, network = this_machine(), expression.network
     home = result_home(operands, out)
     result_bytes = math.prod(network.shape) * dtype.itemsize if out is None else 0
@@ -99,14 +120,14 @@ def place(
         owner = CPU if home in (None, HOST) else home
         room = free.get(owner) or machine.free_bytes(owner)
         check_result_fits(network, dtype, room, "host memory" if owner == CPU else owner)
-    names, absent = allowed_devices(options.device)
+    names, absent = _with_room(options.device, ceilings)
     gpus = [name for name in names if name != CPU]
     free.update((name, machine.free_bytes(name, needed_bytes)) for name in gpus)
     arrays = list(describe(expression, operands, out, dtype))
     # Residents that would crowd a GPU, or overrun the limit, stay on the host and are streamed.
     arriving = sum(n for x, n in zip(arrays, sizes) if x.resident and x.homes == {HOST})
     fits = all(may_arrive(arriving, free[name]) for name in gpus)
-    if gpus and not (fits and arriving <= (options.memory_limit or math.inf)):
+    if gpus and not (fits and arriving <= (options.memory_limit or math.inf) and not ceilings):
         arrays, arriving = [replace(each, resident=False) for each in arrays], 0
     for i, (each, value, nbytes) in enumerate(zip(arrays, values, sizes)):
         if HOST not in each.homes:
@@ -122,6 +143,7 @@ def place(
     for name, nbytes in free.items():
         taken = result_bytes if name == CPU else arriving + result_bytes * (home == name)
         budgets[name] = _budget_of(name, nbytes - taken, options)
+        budgets[name] = min(budgets[name], ceilings.get(name, budgets[name]))
     devices = tuple(Device(name, machine.profile(name), budgets[name]) for name in names)
     return Placement(tuple(arrays), Snapshot(devices, absent=absent), budgets[CPU])
 

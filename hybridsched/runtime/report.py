@@ -5,12 +5,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hybridsched.cost.predict import launch_shares_s
 from hybridsched.model.dtypes import DType
-from hybridsched.model.network import Expression, Shape, Term, volume
-from hybridsched.model.program import Gemm, Kernel, Permute
-from hybridsched.model.routine import resized
+from hybridsched.model.network import Expression, Shape, Term
+from hybridsched.model.program import Direct, Gemm, Kernel, Permute, as_thin
 from hybridsched.model.units import format_bytes, format_seconds
+from hybridsched.planning.compiler import step_costs
 from hybridsched.planning.contraction import Contraction
 from hybridsched.scheduling.router import Route, Schedule
 
@@ -185,20 +184,22 @@ def _steps(
     task: int, work: Contraction, route: Route, names: Sequence[Hashable]
 ) -> Iterator[StepRecord]:
     routine, tree = work.routine(route.device, route.arrays), work.tree
-    sizes = resized(work.sizes, routine.cuts, [cut.chunk for cut in routine.cuts])
     kernels: dict[int, list[str]] = {}
-    seconds: dict[int, float] = {}
-    for launch in routine.program.launches:
-        for each, share_s in zip(launch, launch_shares_s(launch, work.dtype, route.device.profile)):
-            kernels.setdefault(each.step, []).append(_kernel_name(each.kernel))
-            seconds[each.step] = seconds.get(each.step, 0.0) + share_s
-    for step in sorted(kernels):
+    for each in (each for launch in routine.program.launches for each in launch):
+        thin = (
+            route.device.kind == "gpu" and isinstance(each.kernel, Direct) and as_thin(each.kernel)
+        )
+        kernels.setdefault(each.step, []).append("thin" if thin else _kernel_name(each.kernel))
+    for step, cost in sorted(step_costs(work, routine, route.device.profile).items()):
         inputs = [tree.terms[node] for node in (tree.steps[step] if tree.steps else (0,))]
         result = tree.terms[tree.leaves + step] if tree.steps else tree.output
         text = f"{','.join(term_text(term, names) for term in inputs)}->{term_text(result, names)}"
-        work_done = volume(tree.involved(step) if tree.steps else inputs[0], sizes)
-        used = " + ".join(kernels[step])
-        yield StepRecord(task, step, text, used, route.device.name, work_done, seconds[step])
+        used = " + ".join(kernels.get(step, ())) + (
+            f", {_count(cost.runs)} times" if cost.runs > 1 else ""
+        )
+        yield StepRecord(
+            task, step, text, used, route.device.name, cost.multiply_adds, cost.seconds
+        )
 
 
 def _kernel_name(kernel: Kernel) -> str:

@@ -14,7 +14,7 @@ from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.backends.threads import Team
 from hybridsched.model.program import Program
 from hybridsched.model.reader import Reader
-from hybridsched.model.routine import Region, Routine, lengths, part_of, pieces
+from hybridsched.model.routine import Region, Routine, part_of
 
 OnPiece = Callable[[], None] | None
 """Called after each piece; it may raise to stop the run."""
@@ -46,7 +46,7 @@ class CpuEngine:
         return capped
 
     def _steps(self, program: Program, adds: bool = False) -> list[Step]:
-        instructions = [each for launch in program.launches for each in launch]
+        instructions = [each for (each,) in program.launches]  # only a GPU shares launches
         last = instructions[-1]
         return [self.kernels.step(x, program.dtype, adds and x is last) for x in instructions]
 
@@ -77,7 +77,7 @@ class CpuEngine:
             buffers = [*arrays, workspace]
             trace = None if tracing.active.spans is None else tracing.Trace()
             current: dict[int, Region] = {}
-            for piece in pieces(routine.cuts):
+            for piece, extents, first in routine.walk():
                 same_tile = current.get(output) == routine.region(output, piece)
                 if current and not same_tile:
                     self._store(routine, buffers, part_of(arrays[output], current[output]), trace)
@@ -90,7 +90,7 @@ class CpuEngine:
                 if trace and loaded:
                     trace.since("copy in", start_s, loaded)
                 start_s = perf_counter()
-                for step in steps(lengths(piece), same_tile or routine.adds):
+                for step in steps(extents, same_tile or routine.adds)[first:]:
                     step(buffers)
                 if trace:
                     trace.since("compute", start_s)

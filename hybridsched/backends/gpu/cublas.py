@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.errors import DeviceError
+from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.program import Gemm, Loop, row_pitch
 
@@ -17,6 +17,7 @@ WORKSPACE_BYTES = 32 * 2**20  # what cuBLAS recommends for Hopper
 Product = Callable[[int, int, int, int, bool], None]
 """Takes a handle, the addresses of a, b and c, and whether to add to c."""
 
+_ALLOCATION_FAILED = 3
 _LETTERS = {"f": "S", "d": "D", "F": "C", "D": "Z"}
 _int, _long, _pointer = ctypes.c_int, ctypes.c_longlong, ctypes.c_void_p
 
@@ -40,6 +41,8 @@ def _library() -> Any:
 
 
 def _check(status: int) -> None:
+    if status == _ALLOCATION_FAILED:
+        raise MemoryLimitError("cuBLAS ran out of GPU memory")
     if status:
         raise DeviceError(f"cuBLAS failed: {_library().cublasGetStatusString(status).decode()}")
 

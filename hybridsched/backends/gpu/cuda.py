@@ -16,6 +16,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 
 _STRANDED_S = 5.0
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY
 
 
 class Lane:
@@ -99,6 +100,12 @@ class Card:
             is_recent = time.monotonic() - failed < _STRANDED_S
             return max(free - min(fragments, pool.free_bytes()) * is_recent, 0)
 
+    def release_idle(self) -> None:
+        """Hands the pools' unused blocks back, for the allocations that CUDA makes itself."""
+        with self.current():
+            cupy.get_default_memory_pool().free_all_blocks()
+            self.table_pool.free_all_blocks()
+
     def describe(self) -> tuple[str, int]:
         """The model and its total memory."""
         return self._properties["name"].decode(), self._properties["totalGlobalMem"]
@@ -116,11 +123,14 @@ class Card:
 
     def _compile(self, dtype: DType) -> dict[str, Any]:
         module = cupy.RawModule(code=tables.render(dtype), options=("--std=c++17",))
-        return {name: module.get_function(name) for name in ("direct", "permute")}
+        return {name: module.get_function(name) for name in ("direct", "permute", "thin")}
 
 
 class _Current:
-    """A class, since a generator's context would cost more than a launch."""
+    """Makes a GPU current, and its failed allocations our error.
+
+    A class, since a generator's context would cost more than a launch.
+    """
 
     __slots__ = ("_before", "_index")
 
@@ -131,9 +141,18 @@ class _Current:
         self._before = runtime.getDevice()
         runtime.setDevice(self._index)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._before != self._index:
             runtime.setDevice(self._before)
+        if error is not None and _is_out_of_memory(error):
+            raise MemoryLimitError(f"GPU {self._index} ran out of memory: {error}") from None
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Graphs, kernels' code and pinned buffers are allocated by CUDA, outside the pool."""
+    if isinstance(error, runtime.CUDARuntimeError | cupy.cuda.driver.CUDADriverError):
+        return bool(error.status == _OUT_OF_MEMORY)
+    return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
 
 
 def compile_kernel(name: str, macros: Mapping[str, object], sources: Sequence[str]) -> Any:

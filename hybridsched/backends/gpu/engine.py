@@ -24,7 +24,7 @@ from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.reader import Reader
-from hybridsched.model.routine import Piece, Region, Routine, count_pieces, lengths, part_of, pieces
+from hybridsched.model.routine import Piece, Region, Routine, count_pieces, part_of
 
 OnPiece = Callable[[], None] | None
 
@@ -161,7 +161,7 @@ class LoadedRoutine:
 
 
 class _Pipeline:
-    """One run. The host keeps two pieces ahead of the GPU, which is what two copies allow."""
+    """One run. The host keeps as many pieces ahead of the GPU as the buffers have copies."""
 
     def __init__(self, loaded: LoadedRoutine, arrays: Sequence[Any], workspace: Any) -> None:
         self._engine, self._routine, self._programs = loaded.engine, loaded.routine, loaded.programs
@@ -197,8 +197,10 @@ class _Pipeline:
         slices = count_pieces([cut for cut in routine.cuts if cut.label not in routine.terms[-1]])
         last = count_pieces(routine.cuts) - 1
         timeline, inward = self._timeline, self._engine.transfers.upload_stream
-        for number, piece in enumerate(pieces(routine.cuts)):
-            if len(self._computing) == 2:
+        copies = {array: buffer.copies for array, buffer in routine.buffers.items()}
+        tiles_ahead, ahead = copies.pop(output, 1), max([2, *copies.values()])
+        for number, (piece, extents, first) in enumerate(routine.walk()):
+            if len(self._computing) == ahead:
                 self._computing.popleft().synchronize()
             loads = [x for x in changing if self._advance(x, piece) and x in routine.buffers]
             start = timeline.mark(inward) if timeline else None
@@ -207,14 +209,13 @@ class _Pipeline:
                 self._stream.wait_event(self._engine.transfers.uploaded())
             if nbytes and timeline:
                 timeline.end("copy in", start, inward, nbytes)
-            if self._advance(output, piece) and len(self._leaving) == 2:
+            if self._advance(output, piece) and len(self._leaving) == tiles_ahead:
                 self._leaving.popleft().result()
             start = timeline.mark(self._stream) if timeline else None
             for array in routine.conjugated.intersection(loads):
                 self._conjugate(array)
-            self._programs[lengths(piece)].launch(
-                self._pointers, routine.adds or number % slices > 0
-            )
+            adds = routine.adds or number % slices > 0
+            self._programs[extents].launch(self._pointers, adds, first)
             if timeline:
                 timeline.end("compute", start, self._stream)
             self._computing.append(new_event(self._stream))

@@ -1,4 +1,4 @@
-// The two kernels beside cuBLAS. Neither is specialised for shapes: both read their loops from a
+// The kernels beside cuBLAS. None is specialised for shapes: all read their loops from a
 // table of 64-bit words that tables.py writes, so a dtype is compiled once for all contractions.
 // The table starts with the address of each buffer. VALUE and SUM are defined by the caller.
 
@@ -150,6 +150,93 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
 direct(const i64* __restrict__ table, i64 index, int shared, int accumulate) {
     const Step& step = *(const Step*)(table + table[index + (shared ? blockIdx.x : 0)]);
     for (int round = 0; round < step.rounds; ++round) direct_round(table, step, round, accumulate);
+}
+
+const int THIN_SIDE = 64, THIN_ELEMENTS = 1024;
+const int MOST_COLUMNS = 8;  // that a thread sums at once
+const int TERMS_IN_FLIGHT = 4;
+
+struct Thin {
+    Address a, b, c;
+    i64 rows, loops, terms, columns;
+    // followed by the loops over rows, then each term's offset in a, each term's in b, each
+    // column's in b and each column's in c
+};
+
+template <typename T>
+__device__ inline T multiply_add(T x, T y, T sum) {
+    return sum + x * y;
+}
+
+// In this order it compiles to four fused operations rather than six plain ones.
+template <typename Real>
+__device__ inline Complex<Real> multiply_add(Complex<Real> x, Complex<Real> y, Complex<Real> sum) {
+    return {sum.re + x.re * y.re - x.im * y.im, sum.im + x.re * y.im + x.im * y.re};
+}
+
+// `factor` holds the small matrix in panels of WIDTH columns, each term by term.
+template <int WIDTH>
+__device__ inline void thin_rows(const i64* __restrict__ table, const Thin& job, Sum* factor,
+                                 i64* term_a, i64* column_c, int accumulate) {
+    const Loop* loops = (const Loop*)(&job + 1);
+    const int count = job.loops, terms = job.terms, columns = job.columns, thread = threadIdx.x;
+    const i64* lists = (const i64*)(loops + count);
+    const Value* b = job.b.in(table);
+    const int panels = (columns + WIDTH - 1) / WIDTH;
+    for (int i = thread; i < panels * terms * WIDTH; i += THREADS) {
+        const int term = i / WIDTH % terms, column = i / (WIDTH * terms) * WIDTH + i % WIDTH;
+        Sum value = {};
+        if (column < columns) value = (Sum)b[lists[terms + term] + lists[2 * terms + column]];
+        factor[i] = value;
+    }
+    if (thread < terms) term_a[thread] = lists[thread];
+    if (thread < columns) column_c[thread] = lists[2 * terms + columns + thread];
+    __syncthreads();
+
+    const Value* __restrict__ source = job.a.in(table);
+    Value* __restrict__ destination = job.c.in(table);
+    const i64 rows = job.rows, stride = (i64)gridDim.x * THREADS;
+    for (i64 row = (i64)blockIdx.x * THREADS + thread; row < rows; row += stride) {
+        const Offsets at = locate(row, loops, count);
+        for (int first = 0; first < columns; first += WIDTH) {
+            const Sum* panel = factor + first * terms;
+            Sum sums[WIDTH] = {};
+            for (int term = 0; term < terms; term += TERMS_IN_FLIGHT) {
+                Value values[TERMS_IN_FLIGHT];
+#pragma unroll
+                for (int k = 0; k < TERMS_IN_FLIGHT; ++k)
+                    values[k] = source[at.a + term_a[min(term + k, terms - 1)]];
+#pragma unroll
+                for (int k = 0; k < TERMS_IN_FLIGHT; ++k) {
+                    if (term + k >= terms) continue;
+#pragma unroll
+                    for (int j = 0; j < WIDTH; ++j)
+                        sums[j] = multiply_add((Sum)values[k], panel[(term + k) * WIDTH + j], sums[j]);
+                }
+            }
+#pragma unroll
+            for (int j = 0; j < WIDTH; ++j) {
+                if (first + j >= columns) continue;
+                Value* c = destination + at.c + column_c[first + j];
+                *c = (Value)(accumulate ? (Sum)*c + sums[j] : sums[j]);
+            }
+        }
+    }
+}
+
+// Many rows times a small matrix, on any strides. A thread takes a row, which it reads once.
+extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Sum) > 8 ? 2 : 4)
+thin(const i64* __restrict__ table, i64 index, int accumulate) {
+    __shared__ Sum factor[THIN_ELEMENTS + THIN_SIDE * MOST_COLUMNS];
+    __shared__ i64 term_a[THIN_SIDE], column_c[THIN_SIDE];
+
+    const Thin& job = *(const Thin*)(table + index);
+    if (job.columns <= 2)
+        thin_rows<2>(table, job, factor, term_a, column_c, accumulate);
+    else if (job.columns <= 4)
+        thin_rows<4>(table, job, factor, term_a, column_c, accumulate);
+    else
+        thin_rows<MOST_COLUMNS>(table, job, factor, term_a, column_c, accumulate);
 }
 
 struct TileLoop {

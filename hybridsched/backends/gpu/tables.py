@@ -10,7 +10,7 @@ import numpy as np
 from hybridsched.backends.tiles import tile
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import dense_strides
-from hybridsched.model.program import Direct, Instruction, iterations
+from hybridsched.model.program import Direct, Instruction, Loop, Thin, iterations
 
 THREADS = 256
 _TILE_ELEMENTS = 4 * THREADS
@@ -35,7 +35,7 @@ def render(dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Literal["direct", "permute"]
+    kernel: Literal["direct", "permute", "thin"]
     blocks: int
     index: int
     shared: bool = False
@@ -67,6 +67,22 @@ class Table:
         self.words += places
         return Launch("direct", blocks, len(self.words) - len(places), shared)
 
+    def add_thin(self, instruction: Instruction, thin: Thin, most_blocks: int) -> Launch:
+        assert instruction.b is not None
+        a, b = (instruction.b, instruction.a) if thin.swapped else (instruction.a, instruction.b)
+        index, rows = len(self.words), iterations(thin.rows)
+        self.words += [*a, *b, *instruction.c, rows, len(thin.rows)]
+        self.words += [iterations(thin.summed), iterations(thin.columns)]
+        self.words += [word for loop in reversed(thin.rows) for word in loop]
+        for loops, array in (
+            (thin.summed, 1),
+            (thin.summed, 2),
+            (thin.columns, 2),
+            (thin.columns, 3),
+        ):
+            self.words += _offsets(loops, array)
+        return Launch("thin", min(-(-rows // THREADS), most_blocks), index)
+
     def add_permute(self, instruction: Instruction, most_blocks: int) -> Launch:
         assert hasattr(instruction.kernel, "kept")
         loops = instruction.kernel.kept
@@ -87,6 +103,13 @@ class Table:
         self.words += [*instruction.a, *instruction.c, tiles, tiling.size, len(outer)]
         self.words += [word for loop in outer for word in loop] + np.concatenate(lists).tolist()
         return Launch("permute", min(tiles, most_blocks), index)
+
+
+def _offsets(loops: Sequence[Loop], array: int) -> list[int]:
+    offsets = [0]
+    for loop in loops:
+        offsets = [at + i * loop[array] for at in offsets for i in range(loop.extent)]
+    return offsets
 
 
 def _lanes(kernel: Direct) -> tuple[int, bool]:

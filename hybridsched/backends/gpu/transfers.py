@@ -71,6 +71,8 @@ class _Direction:
     def staged(self, job: Callable[[Array, int], None], host: Array, dtype: DType) -> None:
         """Run `job` on each chunk of the array, with the chunk's place on the GPU in bytes."""
         share = host.size * dtype.itemsize // self.team.threads
+        # Equal rounds for every thread; a little over, since chunks end with whole rows.
+        share = share // -(-max(share, 1) // SLOT_BYTES) * 33 // 32
         elements = min(max(share, _LEAST_CHUNK_BYTES), SLOT_BYTES) // dtype.itemsize
         if host.size <= elements:
             job(host, 0)
