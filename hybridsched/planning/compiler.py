@@ -225,7 +225,8 @@ class Compiler:
 
     def _build(self, cuts: tuple[Cut, ...]) -> _Built:
         """Pieces share all the results that there is room for; the largest are given up first."""
-        drafts, programs = {}, {}
+        drafts: dict[Shape, Drafted] = {}
+        programs: dict[Shape, Program] = {}
         for extents, drafted in self._drafting(cuts):
             drafts[extents] = drafted
             programs |= self._programs(cuts, {extents: drafted}, 0)

@@ -143,11 +143,11 @@ class Cutter:
             return False
         labels = list(dict.fromkeys([*self._chunks, *outer]))[:_RETILED_LABELS]
         held = self._held(copied)
-        arena_per_element = arena_bytes / max(self._nodes @ held, 1.0)
+        arena_per_element = arena_bytes / max(float(self._nodes @ held), 1.0)
 
         def score(state: _State) -> tuple[float, bool]:
             cuts = self._ordered(state[0], self._step_s(*state[1:]))
-            arena = arena_per_element * (state[1] @ held)
+            arena = arena_per_element * float(state[1] @ held)
             least, ample = ((self._buffer_bytes(cuts, n) + arena) / room_bytes for n in (2, 3))
             seconds = self._time_s(*state) * (1.0 if ample <= 1 else _COST_OF_TWO_COPIES)
             # A steep price rather than a wall, so that the search can start outside the budget.
