@@ -16,7 +16,7 @@ from hybridsched.errors import (
 )
 
 if TYPE_CHECKING:
-    from hybridsched.api import Plan, contract, contract_many, plan, put
+    from hybridsched.api import Plan, compute, contract, contract_many, plan, put
     from hybridsched.formats import load, load_network, save, save_network
     from hybridsched.interop import from_symmray, from_tenpy, to_symmray, to_tenpy
     from hybridsched.model.blocks.legs import Leg
@@ -26,7 +26,10 @@ if TYPE_CHECKING:
     from hybridsched.runtime.blocks.lanczos import lanczos
     from hybridsched.runtime.blocks.tensor import BlockTensor
     from hybridsched.runtime.cluster import Cluster, connect
+    from hybridsched.runtime.lazy.array import Lazy, lazy
+    from hybridsched.runtime.lazy.local import GraphPlan
     from hybridsched.runtime.loop import Loop
+    from hybridsched.runtime.timeline import Timeline
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,15 +37,19 @@ __all__ = [
     "Cluster",
     "ClusterError",
     "DeviceError",
+    "GraphPlan",
     "HybridschedError",
     "InputError",
     "JobCancelledError",
+    "Lazy",
     "Leg",
     "Loop",
     "MemoryLimitError",
     "Plan",
     "Resident",
+    "Timeline",
     "compress",
+    "compute",
     "connect",
     "contract",
     "contract_many",
@@ -50,6 +57,7 @@ __all__ = [
     "from_symmray",
     "from_tenpy",
     "lanczos",
+    "lazy",
     "load",
     "load_network",
     "plan",
@@ -64,12 +72,15 @@ __all__ = [
 
 # Loaded on first use: the planner takes about as long to import as NumPy, and Dask far longer.
 _MODULES = {
-    **dict.fromkeys(("Plan", "contract", "contract_many", "plan", "put"), "api"),
+    **dict.fromkeys(("Plan", "compute", "contract", "contract_many", "plan", "put"), "api"),
     **dict.fromkeys(("eigh", "qr", "svd"), "runtime.blocks.factorisations"),
     **dict.fromkeys(("load", "load_network", "save", "save_network"), "formats"),
     **dict.fromkeys(("from_symmray", "from_tenpy", "to_symmray", "to_tenpy"), "interop"),
     **dict.fromkeys(("Cluster", "connect"), "runtime.cluster"),
     "BlockTensor": "runtime.blocks.tensor",
+    **dict.fromkeys(("Lazy", "lazy"), "runtime.lazy.array"),
+    "GraphPlan": "runtime.lazy.local",
+    "Timeline": "runtime.timeline",
     "Leg": "model.blocks.legs",
     "Loop": "runtime.loop",
     "Resident": "runtime.arrays",

@@ -1,6 +1,7 @@
 """The public functions that work in the caller's process."""
 
 import numbers
+import os
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,8 @@ from hybridsched.runtime.calls import (
     recent,
 )
 from hybridsched.runtime.conversion import in_blocks
+from hybridsched.runtime.lazy.array import Lazy
+from hybridsched.runtime.lazy.products import contracted, roots_of
 from hybridsched.runtime.placement import Planned
 from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.report import Report
@@ -37,6 +40,7 @@ from hybridsched.runtime.request import Options, parse_device, parse_options
 
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
+    from hybridsched.runtime.lazy.local import GraphPlan
 
 
 def contract(
@@ -52,14 +56,19 @@ def contract(
     Give an equation and its operands, `contract("ab,bc->ac", a, b)`, or each operand followed
     by its labels and then those of the output, `contract(a, ["i", "j"], b, ["j"], ["i"])`.
 
-    `optimize` is "auto", "greedy", "optimal", "none" or a path in opt_einsum's format. `device`
-    is "auto", "cpu" or "gpu". `memory_limit`, in bytes or like "2GiB", bounds what is allocated
-    on each device beside the operands and the result.
+    `optimize` is "auto", "greedy", "optimal", "none", a time to search like "search:30s", or a
+    path in opt_einsum's format. `device` is "auto", "cpu" or "gpu". `memory_limit`, in bytes or
+    like "2GiB", bounds what is allocated on each device beside the operands and the result.
 
-    The result is resident if any operand is, else a CuPy array if any operand is, else NumPy's.
+    The result is lazy if any operand is, else resident, else a CuPy array, else NumPy's.
     With a `BlockTensor` among the operands it is one too, or a scalar if no index is left.
     """
     subscripts, operands = split_arguments(arguments)
+    if Lazy in map(type, operands) or (out is not None and isinstance(out, str | os.PathLike)):
+        result = contracted(
+            subscripts, operands, parse_options(dtype, optimize, device, memory_limit)
+        )
+        return result if out is None else result.compute(out)
     if out is not None:
         operands = _clear_of(out, operands)
     operands, layout = layout_of(operands, out)
@@ -97,7 +106,33 @@ def contract_many(
                 f"give a list of tuples like ('ab,bc->ac', a, b); item {number} is not a tuple"
             )
         requests.append(split_arguments(arguments))
-    return contract_together(requests, options)
+    lazies = {
+        number: contracted(*request, options)
+        for number, request in enumerate(requests)
+        if Lazy in map(type, request[1])
+    }
+    if not lazies:
+        return contract_together(requests, options)
+    others = iter(
+        contract_together([x for i, x in enumerate(requests) if i not in lazies], options)
+    )
+    return [lazies[i] if i in lazies else next(others) for i in range(len(requests))]
+
+
+def compute(*arrays: Any, out: Any = None, **options: Any) -> tuple[Any, ...]:
+    """The values of lazy arrays, from one graph: on the cluster that is open, or else in-process.
+
+    `out` has a NumPy array, a path or None for each; a path gives a lazy array of that file.
+    `device` and `memory_limit` overrule those that `contract` was given. `host_limit` bounds the
+    intermediates in host memory, beyond which they wait on disk; by default it is `memory_limit`.
+    `cluster` picks one of several, and False this process.
+    """
+    from hybridsched.runtime.lazy import local, running
+
+    if wrong := [i for i, each in enumerate(arrays) if not isinstance(each, Lazy)]:
+        kind = type(arrays[wrong[0]]).__name__
+        raise InputError(f"compute takes lazy arrays, but argument {wrong[0]} is of type {kind}")
+    return tuple(running.compute(arrays, local.outs_for(arrays, out), **options)) if arrays else ()
 
 
 def plan(
@@ -106,13 +141,23 @@ def plan(
     optimize: Any = "auto",
     device: str = "auto",
     memory_limit: int | str | None = None,
-) -> "Plan":
+    host_limit: int | str | None = None,
+) -> "Plan | GraphPlan":
     """Plan a contraction to inspect it or to run it many times. Takes `contract`'s arguments.
 
     A tuple or flat list of integers in place of an operand is its shape; its dtype is then
     `dtype`, or float64. The search for a path is longer than `contract`'s.
+
+    Lazy arrays, alone or as operands, give a `GraphPlan`, and may have `compute`'s `host_limit`.
     """
-    return make_plan(arguments, parse_options(dtype, optimize, device, memory_limit), reused=True)
+    options = parse_options(dtype, optimize, device, memory_limit)
+    if roots := roots_of(arguments, options):
+        from hybridsched.runtime.lazy import local, running
+
+        return local.GraphPlan(roots, options, running.parse_host_limit(host_limit))
+    if host_limit is not None:
+        raise InputError("host_limit is for lazy arrays")
+    return make_plan(arguments, options, reused=True)
 
 
 def put(array: Any, device: str = "auto") -> Any:

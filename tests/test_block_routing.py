@@ -15,11 +15,12 @@ from hybridsched.model.blocks.program import KERNEL_NAMES
 from hybridsched.planning.blocks import graphs as block_graphs
 from hybridsched.planning.graphs import cut_graphs, whole_graph
 from hybridsched.runtime.blocks.batch import Batch, make_request
+from hybridsched.runtime.jobs.threaded import run_schedule
 from hybridsched.runtime.placement import Planned
 from hybridsched.runtime.request import Options
 from hybridsched.runtime.schedules import choose_for_workers
-from hybridsched.runtime.threaded import run_schedule
 from hybridsched.scheduling.router import Snapshot, route
+from hybridsched.scheduling.simulator import simulate
 
 ROOM = 2**36
 H100 = profile_from_record(json.loads((DATA / "calibration_v1.json").read_text()))
@@ -103,5 +104,6 @@ def test_every_way_of_cutting_gives_the_product(monkeypatch):
     assert [len(graph.tasks) for graph in graphs] == [2, 8]
     for graph in graphs:
         out = np.full(batch.work.shape, np.nan)
-        run_schedule(route(graph, Snapshot((CPU,))), batch.buffers(tensors), out, None)
+        schedule = simulate(graph, Snapshot((CPU,)))
+        run_schedule(schedule, batch.buffers(tensors), {graph.results[0]: out})
         assert_close(batch.result(out), dense_product(tensors))

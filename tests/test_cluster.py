@@ -57,6 +57,7 @@ def fine_grain(monkeypatch):
     """Cut even tiny jobs, and let Dask's latency count for nothing."""
     for module in (graphs, block_graphs, schedules):
         monkeypatch.setattr(module, "least_task_s", lambda workers: 1e-7)
+    monkeypatch.setattr(roster, "SCHEDULER_S", 0.0)
     monkeypatch.setattr(block_graphs, "_USEFUL_SHARE", 2)
     monkeypatch.setattr(schedules, "_LIKE_DEVICES", 1e6)
     monkeypatch.setattr(schedules, "_MIXED_DEVICES", 1e7)
@@ -78,8 +79,8 @@ def test_block_networks_cut_into_tasks(cluster, fine_grain, case):
 
 
 def test_groups_of_blocks_go_to_several_workers(cluster, fine_grain, monkeypatch):
-    monkeypatch.setattr(Ledger, "slowdown", lambda _: {})  # a worker that had to compile looks slow
-    monkeypatch.setattr(Ledger, "backlog_s", lambda _: {})
+    monkeypatch.setattr(Ledger, "slowdown", lambda *_: {})  # a worker that compiled looks slow
+    monkeypatch.setattr(Ledger, "backlog_s", lambda *_, **__: {})
     tensors, kind = blocks.hamiltonian([20, 70, 90, 40]), max(names(cluster))[:3]
     expected = blocks.dense_product(tensors)
     tiles = cluster.submit(blocks.HEFF, *tensors, device=kind, memory_limit="1MiB")
@@ -136,7 +137,7 @@ def test_large_product_is_tiled_over_both_workers(cpus):
     assert {task.device for task in tasks} == {"cpu0", "cpu1"}
     assert "would finish" in tasks[0].rejected["cpu1" if tasks[0].device == "cpu0" else "cpu0"]
     prefixes = cpus.client.run_on_scheduler(lambda dask_scheduler: [*dask_scheduler.task_prefixes])
-    assert {"contract-tile-cpu", "join-tiles"} <= set(prefixes)
+    assert "contract-tile-cpu" in prefixes
     moved = cpus.client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total)
     assert max(moved.values()) < a.nbytes / 4
 

@@ -16,10 +16,11 @@ from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.graphs import cut_graphs, whole_graph
 from hybridsched.planning.paths import left_to_right
 from hybridsched.planning.tree import build_tree
+from hybridsched.runtime.jobs.threaded import run_schedule
 from hybridsched.runtime.schedules import choose_for_workers
-from hybridsched.runtime.threaded import run_schedule
 from hybridsched.scheduling.feedback import Chooser, Ledger
 from hybridsched.scheduling.router import Snapshot, route
+from hybridsched.scheduling.simulator import simulate
 
 ROOM = 2**36
 H100 = profile_from_record(json.loads((DATA / "calibration_v1.json").read_text()))
@@ -90,11 +91,10 @@ def test_an_intermediate_waits_on_the_gpu_that_reads_it():
     equation, count, pairs = TWO_SUBTREES
     work, arrays = problem(equation, [(16384, 16384)] * count, pairs)
     graph = next(cut_graphs(work, arrays, H100, 2, 1.0))
-    routes = route(graph, Snapshot((GPU, replace(GPU, name="gpu1")))).routes
-    kept, sent = sorted(routes[:2], key=lambda each: not each.stays)
-    assert kept.stays and not sent.stays
-    assert kept.device.name == routes[2].device.name != sent.device.name
-    assert kept.demand.bytes_out == 0 and routes[2].demand.bytes_in == 8 * 16384**2
+    first, second, root = simulate(graph, Snapshot((GPU, replace(GPU, name="gpu1")))).routes
+    assert first.device.name != second.device.name
+    assert first.demand.bytes_out == second.demand.bytes_out == 0
+    assert root.demand.bytes_in == 8 * 16384**2  # only the other GPU's
 
 
 @pytest.mark.parametrize("device", [CPU, GPU], ids=["cpu", "gpu"])
@@ -125,9 +125,10 @@ def test_every_graph_gives_the_same_result_on_threads(second, equation):
     names = set()
     for graph in cut_graphs(work, arrays, slow, 2, 1.0):
         for slowdown in (1.0, 4.0):
-            schedule = route(graph, Snapshot((CPU, other), slowdown={other.name: slowdown}))
+            schedule = simulate(graph, Snapshot((CPU, other), slowdown={other.name: slowdown}))
             out = np.full(work.shape, np.nan)
-            assert all(run_schedule(schedule, operands, out, None))
+            record = run_schedule(schedule, operands, {graph.results[0]: out})
+            assert len(record.task_s) == len(graph.tasks)
             assert_close(out, np.einsum(equation, *operands, optimize=True))
         names |= {task.name for task in graph.tasks}
     assert names >= {"subtree", "root", "tile"}
@@ -150,8 +151,9 @@ def test_the_clock_overrules_a_wrong_prediction():
 def test_ledger():
     ledger = Ledger()
     for key, seconds in enumerate((1.0, 2.0, 4.0)):
-        ledger.add(key, "gpu0", seconds)
-        assert ledger.slowdown() == {}
-        ledger.observe("gpu0", 1.0, 100.0 if key == 0 else 2.0)
-    ledger.remove(1)
-    assert (ledger.backlog_s(), ledger.slowdown()) == ({"gpu0": 5.0}, {"gpu0": 2.0})
+        ledger.add("job", key, "gpu0", seconds)
+        ledger.observe("gpu0", 1.0, 100.0 if key == 0 else 2.0, now_s=0.0)
+        assert ledger.slowdown(0.0) == ({"gpu0": 2.0} if key else {})
+    ledger.remove("job", 1)
+    assert (ledger.backlog_s(), ledger.backlog_s(without="job")) == ({"gpu0": 5.0}, {})
+    assert ledger.slowdown(1000.0) == {}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from hybridsched.cost.profile import Device
+from hybridsched.cost.profile import Device, Kind
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.routine import Region, Routine
@@ -92,7 +92,7 @@ def compile_once(
     return compiled
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Task:
     """An operation on regions of a graph's arrays, which makes one region of another."""
 
@@ -103,9 +103,9 @@ class Task:
     """For each source; None for the whole of it."""
     target: int
     region: Region
-    is_partial: bool
-    """Whether other tasks add to the same region."""
+    """Tasks with the same region add up. Other regions of the target do not overlap it."""
     arrays: tuple[Operand, ...]
+    only: Kind | None = None
 
 
 @dataclass(frozen=True)
@@ -114,18 +114,7 @@ class Graph:
 
     tasks: tuple[Task, ...]
     shapes: dict[int, Shape]
-    """Of every target."""
-    dtype: DType
-    host_bytes: int
-    """The intermediates and partial sums that wait in host memory between tasks."""
-
-    @property
-    def result(self) -> int:
-        return self.tasks[-1].target
-
-    def producers(self) -> dict[int, list[int]]:
-        """For each target, the numbers of the tasks that make it."""
-        made: dict[int, list[int]] = {}
-        for number, task in enumerate(self.tasks):
-            made.setdefault(task.target, []).append(number)
-        return made
+    """Of every target, and of the operands that may be worth keeping on a GPU."""
+    results: tuple[int, ...]
+    host_bytes: int = 0
+    """Of all intermediates and partial sums."""

@@ -83,10 +83,19 @@ class Device:
     """The delay from a task being ready to its start."""
     remote_bytes_per_s: float | None = None
     """The network's rate, for a worker that does not share our memory."""
+    host: str = ""
+    """Equal for devices that share memory, and empty for those that share ours."""
+    peer_bytes_per_s: float | None = None
+    """The rate from another GPU of its host, where there is a way past host memory."""
 
     @property
     def kind(self) -> Kind:
         return self.profile.kind
+
+    @property
+    def slots(self) -> int:
+        """The tasks that may be in flight: a second one's orders and inputs travel meanwhile."""
+        return 2 if self.dispatch_s or self.profile.kind == "gpu" else 1
 
 
 def linear_curve(latency_s: float, rate: float) -> Curve:

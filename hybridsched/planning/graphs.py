@@ -13,11 +13,10 @@ from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.cutting import Cutter
 from hybridsched.planning.tree import Tree
 
-TASK_NAMES = ("network", "subtree", "root", "tile", "slices")
 LONGEST_TASK_S = 2.0
 """Longer tasks are cut, if that is cheap, so that progress shows and a lost worker costs little."""
 MOST_TASKS = 256
-_SUM_BYTES_PER_S = 2e9  # writing a partial result to host memory and adding it up
+SUM_BYTES_PER_S = 2e9  # writing a partial result to host memory and adding it up
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,16 @@ def least_task_s(workers: int) -> float:
     return max(0.02, 0.01 * workers)
 
 
+def most_tasks(workers: int) -> int:
+    """For one contraction or part of a tree. Further slices are pieces of these tasks."""
+    return MOST_TASKS * -(-workers // 64)
+
+
 def whole_graph(work: Operation, arrays: tuple[Operand, ...]) -> Graph:
     target, region = len(arrays) - 1, (slice(None),) * len(work.shape)
     sources, regions = tuple(range(target)), (None,) * target
-    task = Task("network", work, sources, regions, target, region, False, arrays)
-    return Graph((task,), {target: work.shape}, work.dtype, 0)
+    task = Task("network", work, sources, regions, target, region, arrays)
+    return Graph((task,), {target: work.shape}, (target,))
 
 
 @functools.singledispatch
@@ -64,7 +68,7 @@ def _cut_contraction(
         cutter = Cutter(stage.work.tree, work.sizes, work.dtype, profile)
         stage_s = scale * cutter.total_s
         parts = max(workers * per_worker, stage_s / LONGEST_TASK_S)
-        cutter.share(int(min(parts, stage_s / grain_s, MOST_TASKS)), _SUM_BYTES_PER_S)
+        cutter.share(int(min(parts, stage_s / grain_s, most_tasks(workers))), SUM_BYTES_PER_S)
         return cutter.cuts
 
     seen: list[object] = [[()]]
@@ -130,7 +134,8 @@ def _graph(
 ) -> Graph:
     known = dict(enumerate(arrays[:-1]))
     tasks: list[Task] = []
-    shapes: dict[int, Shape] = {}
+    terms = work.tree.terms[: work.tree.leaves]
+    shapes = {i: tuple(work.sizes[label] for label in term) for i, term in enumerate(terms)}
     host_elements = 0
     for stage, cuts in stages:
         shape = shapes[stage.target] = stage.work.shape
@@ -142,8 +147,8 @@ def _graph(
         for task in _tasks(stage, cuts, known):
             tasks.append(task)
             shape = task.operation.shape
-            host_elements += task.is_partial * volume(range(len(shape)), shape)
-    return Graph(tuple(tasks), shapes, work.dtype, host_elements * work.dtype.itemsize)
+            host_elements += (task.name == "slices") * volume(range(len(shape)), shape)
+    return Graph(tuple(tasks), shapes, (tasks[-1].target,), host_elements * work.dtype.itemsize)
 
 
 def _tasks(stage: _Stage, cuts: tuple[Cut, ...], known: dict[int, Operand]) -> Iterator[Task]:
@@ -167,6 +172,4 @@ def _tasks(stage: _Stage, cuts: tuple[Cut, ...], known: dict[int, Operand]) -> I
         )
         region = region_of(tree.output, cuts, piece)
         arrays = (*inputs, output)
-        yield Task(
-            name, operation, stage.sources, regions, stage.target, region, is_partial, arrays
-        )
+        yield Task(name, operation, stage.sources, regions, stage.target, region, arrays)

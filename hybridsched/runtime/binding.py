@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from hybridsched.runtime.request import Options, check_will_end
 from hybridsched.runtime.schedules import cut_schedule, in_quickest_layout, whole_schedules
 from hybridsched.scheduling.feedback import Chooser
 from hybridsched.scheduling.router import Schedule, Snapshot
+
+if TYPE_CHECKING:
+    from hybridsched.runtime.jobs.driver import Record
 
 Progress = Callable[[float], None] | None
 """Told the share of the work that is done."""
@@ -126,8 +129,11 @@ class Binding:
     def last_run(self) -> tuple[Schedule | None, dict[int, float], float | None]:
         """The schedule, each task's time and the whole time."""
         choice, actual_s = self._routes.last
-        task_s = [] if actual_s is None else self._routes.runners[choice].task_s or [actual_s]
-        return self.schedule, dict(enumerate(task_s)), actual_s
+        if actual_s is None:
+            return self.schedule, {}, None
+        if record := self._routes.runners[choice].record:
+            return record.schedule, record.task_s, actual_s
+        return self.schedule, {0: actual_s}, actual_s
 
     def _bind(
         self,
@@ -222,7 +228,8 @@ class _Runner:
         self._run: Run | None = None
         self._new_output = self._output_maker()
         self._stays = call._home is None and (self._home == HOST or self._route.arrays[-1].resident)
-        self.task_s: list[float] = []
+        self.record: Record | None = None
+        """Of the last run, if it had several tasks."""
 
     def __call__(self, operands: Sequence[Any], out: Any, progress: Progress) -> Any:
         if self._run is None:
@@ -239,9 +246,11 @@ class _Runner:
             arrays[i] = folded(arrays[i], axes)
         made = out if out is not None and self._result_home in (HOST, home) else self._new_output()
         arrays.append(made)
-        (self._run or metered("planning", self._load)(arrays))(
-            arrays, progress and self._counter(progress)
-        )
+        if self._whole:
+            run = self._run or metered("planning", self._load)(arrays)
+            run(arrays, progress and self._counter(progress))
+        else:
+            self._run_tasks(arrays, progress)
         return Resident(home, made) if self._stays else delivered(self._result_home, made, out)
 
     def _output_maker(self) -> Callable[[], Any]:
@@ -267,20 +276,18 @@ class _Runner:
         return functools.partial(np.empty, shape, dtype)
 
     def _load(self, arrays: Sequence[Any]) -> Run:
-        if self._whole:
-            operation, route = self._schedule.graph.tasks[0].operation, self._route
-            self._run = load(operation, route.device, as_they_lie(route.arrays, arrays))
-        else:
-            self._run = self._run_tasks
+        operation, route = self._schedule.graph.tasks[0].operation, self._route
+        self._run = load(operation, route.device, as_they_lie(route.arrays, arrays))
         return self._run
 
-    def _run_tasks(self, arrays: Sequence[Any], on_piece: OnPiece) -> None:
-        from hybridsched.runtime.threaded import run_schedule
+    def _run_tasks(self, arrays: Sequence[Any], progress: Progress) -> None:
+        from hybridsched.runtime.jobs.threaded import run_schedule
 
-        self.task_s = run_schedule(self._schedule, arrays[:-1], arrays[-1], on_piece)
+        results = {self._schedule.graph.results[0]: arrays[-1]}
+        self.record = run_schedule(self._schedule, arrays[:-1], results, progress)
 
     def _counter(self, progress: Callable[[float], None]) -> OnPiece:
-        total = sum(route.demand.pieces for route in self._schedule.routes)
+        total = self._route.demand.pieces
         done = iter(range(1, 2**63))
         return lambda: progress(min(next(done) / total, 1.0))
 

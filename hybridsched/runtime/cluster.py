@@ -2,42 +2,43 @@
 
 import atexit
 import contextlib
-import functools
 import logging
 import math
 import os
 import socket
-import threading
 import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import dask.config
 import numpy as np
 from distributed import Client, LocalCluster
+from distributed.utils import thread_state
 
 from hybridsched.backends import host_memory
-from hybridsched.backends.host_memory import Array, HostPool
-from hybridsched.cost.operation import ON_HOST, Operand
-from hybridsched.cost.profile import Device
+from hybridsched.backends.host_memory import HostPool
 from hybridsched.errors import ClusterError, DeviceError, InputError
-from hybridsched.model.dtypes import DType, numeric_dtype
-from hybridsched.model.network import Expression
+from hybridsched.model.dtypes import numeric_dtype
 from hybridsched.model.subscripts import split_arguments
-from hybridsched.runtime import functions, placement, roster
-from hybridsched.runtime.arrays import Blocked, as_operand, as_operands, on_host
-from hybridsched.runtime.dispatch import ClusterResident, Dispatcher, forbid_stealing, lease_shared
-from hybridsched.runtime.job import Job
+from hybridsched.runtime import functions, roster
+from hybridsched.runtime.arrays import Blocked, as_operand, on_host
+from hybridsched.runtime.functions import Sent
+from hybridsched.runtime.jobs.conductor import Conductor
+from hybridsched.runtime.jobs.dispatch import Facilities
+from hybridsched.runtime.jobs.job import Job
+from hybridsched.runtime.jobs.submission import Submission
+from hybridsched.runtime.jobs.supplies import ClusterResident, lease_shared
 from hybridsched.runtime.launcher import Workers
-from hybridsched.runtime.machine import CPU, this_machine
-from hybridsched.runtime.orders import prepare
+from hybridsched.runtime.lazy.local import outs_for
+from hybridsched.runtime.lazy.planner import Wanted
+from hybridsched.runtime.lazy.products import roots_of
+from hybridsched.runtime.lazy.running import connections, parse_host_limit
+from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.report import function_report
-from hybridsched.runtime.request import check_will_end, parse_device, parse_options
-from hybridsched.runtime.schedules import choose_for_workers
-from hybridsched.runtime.shared import SharedBlock
+from hybridsched.runtime.request import parse_device, parse_options
+from hybridsched.runtime.shared import SharedBlock, reference
 from hybridsched.runtime.worker_profiles import count
 from hybridsched.scheduling.feedback import Ledger
 from hybridsched.scheduling.router import Snapshot, route
@@ -50,19 +51,23 @@ _SCHEDULER_CONFIG = {
 
 
 class Connection:
-    """Submits jobs to a Dask scheduler that has hybridsched workers. Made by `connect`."""
+    """Submits jobs to the workers of a Dask scheduler. Made by `connect`."""
 
-    def __init__(self, address: str, timeout: float = 10.0) -> None:
+    def __init__(self, address: Any, timeout: float = 10.0) -> None:
+        self._owns_client = not isinstance(address, Client)
         try:
-            self.client = Client(address, timeout=timeout)
-        except (OSError, ValueError) as error:
+            self.client: Client = Client(address, timeout=timeout) if self._owns_client else address
+        except (OSError, TypeError, ValueError) as error:
             raise ClusterError(f"no scheduler answers at {address}: {error}") from None
-        self.client.run_on_scheduler(forbid_stealing)
-        self._pool = HostPool(this_machine().total_bytes // 4, SharedBlock)
-        self._ledger = Ledger()
-        self._routing = threading.Lock()
+        self._facilities = Facilities(
+            self.client,
+            HostPool(this_machine().total_bytes // 4, SharedBlock),
+            Ledger(),
+            Conductor(self.client, self._everyone),
+            self.client.run_on_scheduler(_patience_s),
+        )
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
-        self._calls: weakref.WeakValueDictionary[object, Job] = weakref.WeakValueDictionary()
+        self._calls: weakref.WeakValueDictionary[object, Sent] = weakref.WeakValueDictionary()
         self._unstolen: set[str] = set()
         self._topic = f"hybridsched-{uuid.uuid4().hex}"
         self._gpu_problem: str | None = None
@@ -71,52 +76,31 @@ class Connection:
         self.dashboard_link: str = self.client.dashboard_link
         _allow_many_open_files()
         atexit.register(self.close)
+        if not _is_on_worker():
+            connections.append(self)
 
     def submit(
         self,
         *arguments: Any,
+        out: Any = None,
         dtype: Any = None,
         optimize: Any = "auto",
         device: str = "auto",
         memory_limit: int | str | None = None,
+        host_limit: int | str | None = None,
     ) -> Job:
-        """Start `contract` on the workers. The operands are copied before this returns."""
-        started = time.perf_counter()
+        """Start `contract` on the workers or, given only lazy arrays, `compute`.
+
+        Operands in memory are copied before this returns; workers read files themselves.
+        """
         options = parse_options(dtype, optimize, device, memory_limit)
-        subscripts, values = split_arguments(arguments)
-
-        @functools.cache
-        def team() -> tuple[list[roster.Member], dict[str, str], tuple[Device, ...]]:
-            members, absent = self._members(options.device)
-            limit = options.memory_limit or math.inf
-            budgets = (int(min(each.device.memory_bytes, limit)) for each in members)
-            devices = (replace(x.device, memory_bytes=n) for x, n in zip(members, budgets))
-            return members, absent, tuple(devices)
-
-        order = prepare(
-            subscripts, as_operands(values), options, lambda: team()[2], self._free_bytes()
-        )
-        expression, work, operands = order.expression, order.work, order.arrays
-        members, absent, devices = team()
-
-        def deliver(array: Array) -> Any:
-            return finish(np.require(array, result_dtype, "W"))
-
-        finish, result_dtype = order.deliver, order.dtype  # a job must not hold the operands
-        if expression.network.is_empty:
-            job = Job(None, started, deliver, order.report)
-            job._end("finished", deliver(np.zeros(work.shape, result_dtype)))
-            return job
-        arrays = self._describe(expression, operands, work.dtype, members)
-        with self._routing:
-            snapshot = Snapshot(devices, self._ledger.backlog_s(), self._ledger.slowdown(), absent)
-            host_bytes = placement.budget(self._free_bytes() / 2, options.memory_limit)
-            schedule = choose_for_workers(work, arrays, snapshot, host_bytes)
-            check_will_end(schedule.predicted_s)
-            dispatcher = Dispatcher(self.client, self._pool, members, schedule)
-            job = Job(schedule, started, deliver, order.report)
-            job._follow(self.client, self._ledger, dispatcher.run(expression, operands))
-            self._jobs.add(job)
+        submission = Submission(self._facilities, self._members, options)
+        if roots := roots_of(arguments, options, out is not None or host_limit is not None):
+            wanted = Wanted(roots, options, parse_host_limit(host_limit))
+            job = submission.graph(wanted, outs_for(roots, out))
+        else:
+            job = submission.contraction(*split_arguments(arguments))
+        self._jobs.add(job)
         return job
 
     def call(
@@ -143,18 +127,20 @@ class Connection:
             function, arguments, keywords, name, multiply_adds, serial_s, monitored
         )
         devices, all_local = tuple(x.device for x in members), all(x.is_local for x in members)
-        with self._routing:
-            schedule = route(parcel.graph, Snapshot(devices, self._ledger.backlog_s(), {}, absent))
+        with self._facilities.conductor.lock:
+            backlog_s = self._facilities.ledger.backlog_s()
+            schedule = route(parcel.graph, Snapshot(devices, backlog_s, {}, absent))
             member = next(each for each in members if each.device.name in schedule.devices)
             if not self._unstolen:
                 self.client.subscribe_topic(self._topic, self._hear)
             if (prefix := parcel.prefix(member.device)) not in self._unstolen:
-                self.client.run_on_scheduler(forbid_stealing, prefix)
+                self.client.run_on_scheduler(functions.forbid_stealing, prefix)
                 self._unstolen.add(prefix)
-            job = Job(schedule, started, functions.unpickled, function_report, is_function=True)
-            self._calls[parcel.key(member.device)] = job
-            sent = functions.send(parcel, self.client, self._pool, member, all_local, self._topic)
-            job._follow(self.client, self._ledger, sent)
+            job = Job(schedule, started, function_report)
+            sent = self._calls[parcel.key(member.device)] = Sent(
+                self._facilities, parcel, schedule, job
+            )
+            sent.start(member, all_local, self._topic)
             self._jobs.add(job)
         return job
 
@@ -165,11 +151,11 @@ class Connection:
             return array._make(array._structure, self.put(array._data))
         source = on_host(as_operand(array, "the tensor"))
         dtype = numeric_dtype(source.dtype, "the tensor").newbyteorder("=")
-        lease = lease_shared(self._pool, (max(source.nbytes, 1),), np.dtype(np.uint8))
+        lease = lease_shared(self._facilities.pool, (max(source.nbytes, 1),), np.dtype(np.uint8))
         lease.block.reusable = False  # workers may hold it a moment longer than we do
         copy = np.ndarray(source.shape, dtype, np.asarray(lease))
         host_memory.copy(copy, source, this_machine().cpu.team)
-        return ClusterResident(self.client, lease, copy)
+        return ClusterResident(self.client, reference(lease, 0, copy.shape, dtype), copy)
 
     def close(self) -> None:
         """Cancel the jobs that have not ended, and let go of the cluster."""
@@ -177,12 +163,17 @@ class Connection:
             return
         self._closed = True
         atexit.unregister(self.close)
+        if self in connections:
+            connections.remove(self)
         try:
             for job in list(self._jobs):
                 job.cancel()
-            self.client.close()
+            if self._owns_client:
+                self.client.close()
+            elif self._unstolen and self.client.status == "running":
+                self.client.unsubscribe_topic(self._topic)
         finally:
-            self._pool.close()
+            self._facilities.pool.close()
             self._stop()
 
     def __enter__(self) -> Self:
@@ -200,20 +191,19 @@ class Connection:
 
     def _hear(self, event: tuple[float, tuple[str, float]]) -> None:
         key, share = event[1]
-        if (job := self._calls.get(key)) is not None:
-            job._hear(share)
+        if (sent := self._calls.get(key)) is not None:
+            sent.hear(share)
 
     def _check_open(self) -> None:
         if self._closed or self.client.status != "running":
             raise ClusterError(f"the connection to {self.address} is closed")
 
-    def _free_bytes(self) -> int:
-        return this_machine().free_bytes(CPU) + self._pool.idle_bytes
+    def _everyone(self) -> list[roster.Member]:
+        return roster.members(self.client.scheduler_info(n_workers=-1)["workers"])
 
     def _members(self, device: str) -> tuple[list[roster.Member], dict[str, str]]:
         self._check_open()
-        everyone = roster.members(self.client.scheduler_info(n_workers=-1)["workers"])
-        if not everyone:
+        if not (everyone := self._everyone()):
             raise ClusterError(f"no worker has joined; run `hybridsched worker {self.address}`")
         absent = {}
         for kind in ("cpu", "gpu"):
@@ -225,22 +215,6 @@ class Connection:
         if device in absent:
             raise DeviceError(absent[device])
         return [each for each in everyone if each.device.kind not in absent], absent
-
-    def _describe(
-        self,
-        expression: Expression,
-        operands: Sequence[Any],
-        dtype: DType,
-        members: Sequence[roster.Member],
-    ) -> tuple[Operand, ...]:
-        """As workers will find them: dense on the host, and on the GPUs that have used them."""
-        dense = [placement.Planned(each.shape, each.dtype) for each in operands]
-        arrays = list(placement.describe(expression, dense, None, dtype))
-        for i, operand in enumerate(operands):
-            if isinstance(operand, ClusterResident) and operand._owner is self.client:
-                holders = {x.device.name for x in members if x.address in operand._held}
-                arrays[i] = replace(arrays[i], homes=ON_HOST | holders, resident=True)
-        return tuple(arrays)
 
 
 class Cluster(Connection):
@@ -294,9 +268,19 @@ class Cluster(Connection):
             self._scheduler.close()
 
 
-def connect(address: str, timeout: float = 10.0) -> Connection:
-    """Use the cluster whose scheduler is at `address`, such as 'tcp://127.0.0.1:8786'."""
+def connect(address: Any, timeout: float = 10.0) -> Connection:
+    """Use a running cluster: an address like 'tcp://127.0.0.1:8786', a Dask cluster or a client."""
     return Connection(address, timeout)
+
+
+def _patience_s(dask_scheduler: Any) -> float:
+    """Runs on the scheduler."""
+    return dask_scheduler.no_workers_timeout or math.inf
+
+
+def _is_on_worker() -> bool:
+    """There, one task's connection must not capture what other tasks compute."""
+    return hasattr(thread_state, "execution_state")
 
 
 def _is_free(host: str, port: int) -> bool:

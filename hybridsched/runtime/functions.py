@@ -6,15 +6,15 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
-from dask.utils import funcname
-from distributed import Client, Status, get_worker
+from dask.utils import funcname, key_split
+from distributed import Future, Status, get_worker, stealing
 
-from hybridsched.backends.host_memory import Array, HostPool
+from hybridsched.backends.host_memory import Array, Lease
 from hybridsched.cost.operation import Demand, Graph, Operand, Task
 from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.profile import Device
@@ -22,12 +22,17 @@ from hybridsched.errors import ClusterError, InputError, JobCancelledError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.units import KIB
-from hybridsched.runtime import shared, tasks
-from hybridsched.runtime.dispatch import Dispatched, lease_shared, submit_to
+from hybridsched.runtime import shared
+from hybridsched.runtime.jobs import tasks
+from hybridsched.runtime.jobs.dispatch import Facilities
+from hybridsched.runtime.jobs.driver import Record
+from hybridsched.runtime.jobs.job import Job
+from hybridsched.runtime.jobs.supplies import lease_shared
 from hybridsched.runtime.request import parse_amount
 from hybridsched.runtime.roster import Member
 from hybridsched.runtime.shared import SharedArray
-from hybridsched.runtime.tasks import Outcome, Timing
+from hybridsched.runtime.timeline import Event, Timeline
+from hybridsched.scheduling.router import Schedule
 
 _LEAST_S = 0.02  # calls that come without an estimate must still add up to a backlog
 _INLINE_BYTES = 256 * KIB
@@ -81,8 +86,8 @@ class Parcel:
 
     @property
     def graph(self) -> Graph:
-        task = Task(self.name, self.estimate, (), (), 0, (), False, ())
-        return Graph((task,), {0: ()}, self.estimate.dtype, 0)
+        task = Task(self.name, self.estimate, (), (), 0, (), ())
+        return Graph((task,), {0: ()}, (0,))
 
     def prefix(self, device: Device) -> str:
         """Dask ends a task's name at the first word that is not all letters."""
@@ -116,26 +121,92 @@ def pack(
     return Parcel(name, pickled, estimate, monitored, f"0{uuid.uuid4().hex[:12]}")
 
 
-def send(
-    parcel: Parcel, client: Client, pool: HostPool, member: Member, all_local: bool, topic: str
-) -> Dispatched:
-    """Nothing is scattered, since scattered data would die with its worker."""
-    sent = Dispatched()
-    pickled: Array | SharedArray = parcel.pickled
-    if all_local and parcel.pickled.nbytes > _INLINE_BYTES:
-        lease = lease_shared(pool, parcel.pickled.shape, parcel.pickled.dtype)
-        np.asarray(lease)[...] = parcel.pickled
-        pickled = shared.reference(lease, 0, parcel.pickled.shape, parcel.pickled.dtype)
-        sent.leases.append(lease)
-    key = parcel.key(member.device)
-    sent.last = submit_to(client, member, key, run, pickled, parcel.monitored, topic)
-    sent.task_futures.append(sent.last)
-    return sent
+def forbid_stealing(key: str) -> None:
+    """Runs on the scheduler. Idle workers would take such tasks, and so undo their routes."""
+    stealing.fast_tasks.add(key_split(key))
 
 
-def run(pickled: Array | SharedArray, monitored: bool, topic: str) -> Outcome:
+@dataclass(frozen=True)
+class Returned:
+    pickled: Array
+    worker: str
+    start_s: float
+    end_s: float
+
+    def __sizeof__(self) -> int:
+        """For Dask's accounts of memory and transfers."""
+        return 256 + self.pickled.nbytes
+
+
+class Sent:
+    """A function on its way. Nothing is scattered, since that would die with its worker."""
+
+    def __init__(
+        self, facilities: Facilities, parcel: Parcel, schedule: Schedule, job: Job
+    ) -> None:
+        self._facilities, self._schedule, self._job = facilities, schedule, job
+        self.has_started, self.share_done = False, 0.0
+        self._parcel: Parcel | None = parcel
+        self._lease: Lease | None = None
+        self._future: Future[Returned] | None = None
+        self._returned: tuple[str, float, float] | None = None
+        self._sent_s = time.time()
+
+    def start(self, member: Member, all_local: bool, topic: str) -> None:
+        """The restriction is loose, or the function of a dead worker would wait for ever."""
+        facilities, parcel, self._parcel = self._facilities, self._parcel, None
+        assert parcel is not None
+        pickled: Array | SharedArray = parcel.pickled
+        if all_local and parcel.pickled.nbytes > _INLINE_BYTES:
+            self._lease = lease_shared(facilities.pool, parcel.pickled.shape, parcel.pickled.dtype)
+            np.asarray(self._lease)[...] = parcel.pickled
+            pickled = shared.reference(self._lease, 0, parcel.pickled.shape, parcel.pickled.dtype)
+        self._future = future = facilities.client.submit(
+            *(run, pickled, parcel.monitored, topic),
+            key=parcel.key(member.device),
+            workers=[member.address],
+            allow_other_workers=True,
+        )
+        facilities.ledger.add(self, 0, member.device.name, self._schedule.routes[0].predicted_s)
+        self._job._follow(self)
+        future.add_done_callback(lambda done: self._job._finish(lambda: self._collect(done)))
+
+    def hear(self, share: float) -> None:
+        """The function has started, or come further."""
+        self.has_started, self.share_done = True, share
+
+    def stop(self, has_finished: bool) -> Record:
+        client, future, self._future = self._facilities.client, self._future, None
+        assert future is not None
+        self._facilities.ledger.remove(self)
+        if self._lease is not None and not has_finished:
+            self._lease.block.reusable = False  # the task may still be reading it
+        if not has_finished and client.status == "running":
+            client.cancel([future])
+        future.release()
+        self._lease = None
+        return self._record() if has_finished else Record(self._schedule)
+
+    def _collect(self, future: "Future[Returned]") -> Any:
+        returned = future.result()
+        self._returned = returned.worker, returned.start_s, returned.end_s
+        return unpickled(returned.pickled)
+
+    def _record(self) -> Record:
+        assert self._returned is not None
+        (worker, start_s, end_s), schedule = self._returned, self._schedule
+        route, name = schedule.routes[0], schedule.graph.tasks[0].name
+        if worker != route.device.name:
+            rejected = {x: why for x, why in route.rejected.items() if x != worker}
+            rejected[route.device.name] = "it left the cluster before the task ended"
+            route = replace(route, device=replace(route.device, name=worker), rejected=rejected)
+        event = Event(worker, "compute", name, start_s - self._sent_s, end_s - self._sent_s)
+        return Record(replace(schedule, routes=(route,)), {0: end_s - start_s}, Timeline((event,)))
+
+
+def run(pickled: Array | SharedArray, monitored: bool, topic: str) -> "Returned":
     """On a worker."""
-    start, monitor = time.perf_counter(), _Monitor(topic)
+    start_s, monitor = time.time(), _Monitor(topic)
     monitor(0.0)
     function, arguments, keywords = unpickled(tasks.host_value(pickled))
     if monitored:
@@ -151,7 +222,7 @@ def run(pickled: Array | SharedArray, monitored: bool, topic: str) -> Outcome:
         result = _pickled(value)
     except Exception as error:
         raise ClusterError(f"the job's result cannot be sent back: {error}") from None
-    return Outcome(result, {0: Timing(str(get_worker().name), time.perf_counter() - start)})
+    return Returned(result, str(get_worker().name), start_s, time.time())
 
 
 def unpickled(pickled: Array) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hybridsched.backends.host_memory import POOLED_BYTES
+from hybridsched.cost.links import peer_bytes_per_s
 from hybridsched.cost.operation import HOST, Operand
 from hybridsched.cost.profile import Device
 from hybridsched.errors import MemoryLimitError
@@ -54,7 +55,7 @@ def allowed_devices(device: str) -> tuple[list[str], dict[str, str]]:
 def usable_devices(options: Options) -> list[Device]:
     machine = this_machine()
     return [
-        Device(name, machine.profile(name), _budget_of(name, machine.free_bytes(name), options))
+        _device(name, _budget_of(name, machine.free_bytes(name), options))
         for name in _with_room(options.device, {})[0]
     ]
 
@@ -144,7 +145,7 @@ def place(
         taken = result_bytes if name == CPU else arriving + result_bytes * (home == name)
         budgets[name] = _budget_of(name, nbytes - taken, options)
         budgets[name] = min(budgets[name], ceilings.get(name, budgets[name]))
-    devices = tuple(Device(name, machine.profile(name), budgets[name]) for name in names)
+    devices = tuple(_device(name, budgets[name]) for name in names)
     return Placement(tuple(arrays), Snapshot(devices, absent=absent), budgets[CPU])
 
 
@@ -153,6 +154,11 @@ def budget(free_bytes: float, limit: int | None) -> int:
     free = max(int(free_bytes), 1)
     spare_bits = max(free.bit_length() - 4, 0)
     return min(free >> spare_bits << spare_bits, limit or free)
+
+
+def _device(name: str, memory_bytes: int) -> Device:
+    profile = this_machine().profile(name)
+    return Device(name, profile, memory_bytes, peer_bytes_per_s=peer_bytes_per_s(profile))
 
 
 def _budget_of(name: str, free_bytes: int, options: Options) -> int:

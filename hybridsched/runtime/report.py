@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression, Shape, Term
 from hybridsched.model.program import Direct, Gemm, Kernel, Permute, as_thin
@@ -18,7 +20,7 @@ _SHOWN_STEPS, _SHOWN_TASKS, _SHOWN_LABELS = 12, 24, 6
 
 @dataclass(frozen=True)
 class StepRecord:
-    """One pairwise step, in one piece of the first task that runs it."""
+    """One pairwise step, in all the pieces of the first task that runs it."""
 
     task: int
     step: int
@@ -72,7 +74,8 @@ class Report:
         )
         if not self.tasks:
             return f"{head}\nAn extent is zero or no blocks meet, so there is nothing to compute."
-        return "\n\n".join((head, self._step_table(), self._task_table()))
+        steps = [self._step_table()] if self.steps else []
+        return "\n\n".join((head, *steps, self._task_table()))
 
     def _step_table(self) -> str:
         slowest = sorted(self.steps, key=lambda each: -each.predicted_s)[:_SHOWN_STEPS]
@@ -114,24 +117,37 @@ def make_report(
     task_s: Mapping[int, float],
     actual_s: float | None,
 ) -> Report:
-    routes = schedule.routes if schedule else ()
     steps: list[StepRecord] = []
-    tasks, targets = [], set()
-    for number, (task, route) in enumerate(zip(schedule.graph.tasks if schedule else (), routes)):
+    routed, targets = zip(schedule.graph.tasks, schedule.routes) if schedule else (), set()
+    for number, (task, route) in enumerate(routed):
         if task.target not in targets and isinstance(task.operation, Contraction):
             targets.add(task.target)
             steps += _steps(number, task.operation, route, expression.names)
-        tasks.append(_task_record(task.name, route, task_s.get(number)))
+    operands, shape = len(expression.shapes), expression.network.shape
+    report = graph_report(operands, shape, dtype, schedule, task_s, actual_s)
+    return dataclasses.replace(report, steps=tuple(steps))
+
+
+def graph_report(
+    operands: int,
+    shape: Shape,
+    dtype: DType,
+    schedule: Schedule | None,
+    task_s: Mapping[int, float],
+    actual_s: float | None,
+) -> Report:
+    """Without steps. The shape and the dtype are those of the first result."""
+    routed = zip(schedule.graph.tasks, schedule.routes) if schedule else ()
     return Report(
-        operands=len(expression.shapes),
-        shape=expression.network.shape,
+        operands=operands,
+        shape=shape,
         dtype=str(dtype),
         multiply_adds=schedule.multiply_adds if schedule else 0,
         peak_bytes=schedule.peak_bytes if schedule else 0,
         predicted_s=schedule.predicted_s if schedule else 0.0,
         actual_s=actual_s,
-        steps=tuple(steps),
-        tasks=tuple(tasks),
+        steps=(),
+        tasks=tuple(_task_record(x.name, y, task_s.get(i)) for i, (x, y) in enumerate(routed)),
     )
 
 
@@ -139,18 +155,7 @@ def function_report(
     schedule: Schedule | None, task_s: Mapping[int, float], actual_s: float | None
 ) -> Report:
     """It has no operands or steps that we know of."""
-    assert schedule is not None
-    return Report(
-        operands=0,
-        shape=(),
-        dtype="object",
-        multiply_adds=schedule.multiply_adds,
-        peak_bytes=0,
-        predicted_s=schedule.predicted_s,
-        actual_s=actual_s,
-        steps=(),
-        tasks=(_task_record(schedule.graph.tasks[0].name, schedule.routes[0], task_s.get(0)),),
-    )
+    return graph_report(0, (), np.dtype(object), schedule, task_s, actual_s)
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -12,6 +12,7 @@ from hybridsched.model.network import dense_strides
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.graphs import LONGEST_TASK_S, cut_graphs, least_task_s, whole_graph
 from hybridsched.scheduling.router import Schedule, Snapshot, route
+from hybridsched.scheduling.simulator import simulate
 
 # Cutting must promise this share of the uncut time. Beside a GPU, cores gain less than predicted,
 # because they take memory bandwidth and threads from its copies.
@@ -30,7 +31,7 @@ def whole_schedules(
         if device.name not in schedules[0].devices:
             idle = _others(snapshot, [device], _tried(device))
             with contextlib.suppress(DeviceError, MemoryLimitError):
-                schedules.append(route(graph, snapshot, idle))
+                schedules.append(route(graph, replace(snapshot, idle=idle)))
     return sorted(schedules, key=lambda each: each.predicted_s)
 
 
@@ -49,7 +50,7 @@ def in_quickest_layout(work: Operation, schedule: Schedule, snapshot: Snapshot) 
     strides = dict(zip(order, dense_strides([shape[axis] for axis in order])))
     output = replace(first.arrays[-1], strides=tuple(strides[axis] for axis in sorted(order)))
     idle = _others(snapshot, [first.device], _tried(first.device))
-    other = route(whole_graph(work, (*first.arrays[:-1], output)), snapshot, idle)
+    other = route(whole_graph(work, (*first.arrays[:-1], output)), replace(snapshot, idle=idle))
     # A tie goes to the free layout: one plain product keeps to its prediction best.
     return other if other.predicted_s < 1.1 * schedule.predicted_s else schedule
 
@@ -86,7 +87,7 @@ def cut_schedule(
         for graph in cut_graphs(work, arrays, fastest, len(team), run_s):
             if 2 * graph.host_bytes <= host_bytes:
                 with contextlib.suppress(DeviceError, MemoryLimitError):
-                    schedule = route(graph, snapshot, idle)
+                    schedule = simulate(graph, replace(snapshot, idle=idle, host_bytes=host_bytes))
                     if schedule.predicted_s / margin < best_s:
                         best, best_s = schedule, schedule.predicted_s / margin
     return best

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from hybridsched.backends.host_memory import Array, Block, Lease
-from hybridsched.errors import ClusterError
+from hybridsched.errors import ClusterError, InputError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 
@@ -30,17 +30,36 @@ _lock = threading.Lock()
 
 
 class SharedBlock(Block):
-    def __init__(self, nbytes: int) -> None:
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("hybridsched")
-            self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        else:
-            descriptor, self.path = tempfile.mkstemp(prefix="hybridsched-")
-            weakref.finalize(self, os.unlink, self.path)
-        weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, nbytes)
+    def __init__(self, nbytes: int, is_on_disk: bool = False) -> None:
+        folder = os.environ.get("HYBRIDSCHED_SCRATCH") or tempfile.gettempdir()
+        try:
+            descriptor = self._create(folder, is_on_disk)
+            weakref.finalize(self, os.close, descriptor)
+            os.ftruncate(descriptor, nbytes)
+            if is_on_disk and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, nbytes)  # or a full disk would kill the process
+        except OSError as error:
+            if not is_on_disk:
+                raise
+            raise InputError(
+                f"{nbytes:,} bytes must wait on disk, but {folder} refuses: {error.strerror}; "
+                "raise the memory limit, or set HYBRIDSCHED_SCRATCH to a folder with room"
+            ) from None
         self.inode = os.fstat(descriptor).st_ino
         super().__init__(np.frombuffer(mmap.mmap(descriptor, nbytes), np.uint8))
+
+    def _create(self, folder: str, is_on_disk: bool) -> int:
+        has_proc = hasattr(os, "memfd_create")
+        if has_proc and not is_on_disk:
+            descriptor = os.memfd_create("hybridsched")
+        else:
+            descriptor, self.path = tempfile.mkstemp(prefix="hybridsched-", dir=folder)
+            remove = weakref.finalize(self, os.unlink, self.path)
+            if not has_proc:
+                return descriptor
+            remove()
+        self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        return descriptor
 
 
 @dataclass(frozen=True)
@@ -57,6 +76,8 @@ class SharedArray:
         """Mappings are kept for a while: faulting a block's pages in again costs a whole copy."""
         key = self.path, self.inode
         with _lock:
+            if not _mappings:
+                threading.Thread(target=_forget_idle, name="hybridsched-maps", daemon=True).start()
             mapping = _mappings[key][0] if key in _mappings else self._map()
             _mappings[key] = mapping, time.monotonic()
         return np.ndarray(self.shape, self.dtype, mapping, self.offset_bytes)
@@ -74,11 +95,23 @@ def reference(lease: Lease, offset_bytes: int, shape: Shape, dtype: DType) -> Sh
     return SharedArray(block.path, block.inode, offset_bytes, shape, dtype)
 
 
-def forget_idle_mappings() -> None:
-    with _lock:
-        oldest = time.monotonic() - _IDLE_S
-        for key in [key for key, (_, used) in _mappings.items() if used < oldest]:
-            del _mappings[key]
+def reference_to(array: Array) -> SharedArray | None:
+    """None unless the array is the whole of a shared lease."""
+    lease: object = array.base
+    if isinstance(lease, Lease) and isinstance(lease.block, SharedBlock):
+        return reference(lease, 0, array.shape, array.dtype)
+    return None
+
+
+def _forget_idle() -> None:
+    while True:
+        time.sleep(_IDLE_S / 5)
+        with _lock:
+            oldest = time.monotonic() - _IDLE_S
+            for key in [key for key, (_, used) in _mappings.items() if used < oldest]:
+                del _mappings[key]
+            if not _mappings:
+                return
 
 
 @functools.cache

@@ -21,6 +21,9 @@ _CONFIG = {
 
 def main() -> None:
     orders = json.loads(sys.argv[1])
+    if orders["cores"]:  # first, so that every thread inherits it and memory is touched nearby
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, orders["cores"])
     # The launcher reads one line; whatever else is printed goes where errors go.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -65,7 +68,7 @@ async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Eve
     import dask.config
     from distributed import Worker
 
-    from hybridsched.runtime import roster, shared
+    from hybridsched.runtime import roster
     from hybridsched.runtime.machine import CPU, this_machine
     from hybridsched.runtime.placement import budget
 
@@ -81,6 +84,7 @@ async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Eve
         orders["scheduler"],
         name=orders["name"],
         host=orders["host"],
+        protocol=orders["protocol"],
         dashboard_address=f"{orders['host']}:0",
         nthreads=orders["tasks_at_once"],
         memory_limit=memory_bytes if name == CPU else machine.total_bytes,
@@ -93,7 +97,6 @@ async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Eve
     finished = asyncio.ensure_future(worker.finished())
     while not (finished.done() or orphaned.is_set()):
         await asyncio.wait([finished], timeout=0.05)
-        shared.forget_idle_mappings()
     await worker.close(executor_wait=False)
 
 

@@ -10,6 +10,7 @@ _CLOSE = 1.3
 # Result blocks are touched, then pinned, in a loop's first runs; a rival inherits them.
 _FIRST_SAMPLES, _RIVAL_SAMPLES = 4, 2
 _FIRST_RETRY = 64
+_NOISE_S, _MEMORY_S, _SLOWEST = 0.002, 10.0, 50.0
 
 
 class Chooser:
@@ -51,39 +52,50 @@ class Chooser:
 
 
 class Ledger:
-    """The predicted work that waits on each worker, and how each has kept to its predictions."""
+    """The predicted work that is in flight on each device, and how each keeps to predictions."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[object, tuple[str, float]] = {}
-        self._ratios: dict[str, deque[float]] = {}
+        self._waiting: dict[object, dict[object, tuple[str, float]]] = {}
+        self._samples: dict[str, deque[tuple[float, float]]] = {}
+        self._slowdown: dict[str, tuple[float, float]] = {}
 
-    def add(self, key: object, device: str, predicted_s: float) -> None:
+    def add(self, job: object, task: object, device: str, predicted_s: float) -> None:
         with self._lock:
-            self._waiting[key] = device, predicted_s
+            self._waiting.setdefault(job, {})[task] = device, predicted_s
 
-    def remove(self, key: object) -> None:
+    def remove(self, job: object, task: object = None) -> None:
+        """Without a task, all of the job's."""
         with self._lock:
-            self._waiting.pop(key, None)
+            if task is None:
+                self._waiting.pop(job, None)
+            else:
+                self._waiting.get(job, {}).pop(task, None)
 
-    def observe(self, device: str, modelled_s: float, actual_s: float) -> None:
-        if modelled_s >= 0.005:  # shorter tasks measure the noise
-            with self._lock:
-                ratios = self._ratios.setdefault(device, deque(maxlen=_WINDOW))
-                ratios.append(actual_s / modelled_s)
+    def observe(self, device: str, modelled_s: float, actual_s: float, now_s: float) -> None:
+        """Sums, since tasks that overlap share their time unevenly. The worst is a cold start."""
+        if max(modelled_s, actual_s / _SLOWEST) < _NOISE_S:
+            return
+        with self._lock:
+            samples = self._samples.setdefault(device, deque(maxlen=_WINDOW + 1))
+            samples.append((modelled_s, actual_s))
+            if len(samples) >= 2:
+                counted = sorted(samples, key=lambda each: each[1] / each[0])[:-1]
+                ratio = sum(x for _, x in counted) / sum(x for x, _ in counted)
+                until_s = now_s + max(_MEMORY_S, 10 * actual_s)
+                self._slowdown[device] = min(max(ratio, 0.25), _SLOWEST), until_s
 
-    def backlog_s(self) -> dict[str, float]:
+    def backlog_s(self, without: object = None) -> dict[str, float]:
         backlog: dict[str, float] = {}
         with self._lock:
-            for device, seconds in self._waiting.values():
-                backlog[device] = backlog.get(device, 0.0) + seconds
+            for job, tasks in self._waiting.items():
+                for device, seconds in () if job is without else tasks.values():
+                    backlog[device] = backlog.get(device, 0.0) + seconds
         return backlog
 
-    def slowdown(self) -> dict[str, float]:
-        """The median of the last few ratios, once there are enough to outvote a cold start."""
+    def slowdown(self, now_s: float) -> dict[str, float]:
+        """It lapses, or a device that was left without work for it could never recover."""
         with self._lock:
-            return {
-                device: min(max(sorted(ratios)[len(ratios) // 2], 0.25), 4.0)
-                for device, ratios in self._ratios.items()
-                if len(ratios) >= 3
-            }
+            for device in [x for x, (_, until_s) in self._slowdown.items() if until_s < now_s]:
+                del self._slowdown[device], self._samples[device]
+            return {device: ratio for device, (ratio, _) in self._slowdown.items()}

@@ -6,7 +6,7 @@ from hybridsched.cost.operation import Graph, Operand, Task
 from hybridsched.cost.profile import Profile
 from hybridsched.planning.blocks.contraction import BlockContraction, run_s
 from hybridsched.planning.blocks.parts import Part
-from hybridsched.planning.graphs import LONGEST_TASK_S, MOST_TASKS, cut_graphs, least_task_s
+from hybridsched.planning.graphs import LONGEST_TASK_S, cut_graphs, least_task_s, most_tasks
 
 _Timed = tuple[float, BlockContraction]
 _USEFUL_SHARE = 0.9  # of a task's time, that its longer half may take
@@ -27,7 +27,7 @@ def _cut_graphs(
     by_blocks = work.part.last - work.part.first >= _FEW_BLOCKS or not work.part.is_one_network
     yielded = 1
     for per_worker in (1, 4):  # few tasks for equal devices, more to balance unequal ones
-        wanted = min(max(workers * per_worker, whole_s / LONGEST_TASK_S), MOST_TASKS)
+        wanted = min(max(workers * per_worker, whole_s / LONGEST_TASK_S), most_tasks(workers))
         while tasks and len(tasks) + len(settled) < wanted:
             seconds, longest = tasks.pop()
             halves = _halves(longest, profile, by_blocks) if seconds > 2 * grain_s else []
@@ -55,10 +55,9 @@ def _graph(work: BlockContraction, arrays: tuple[Operand, ...], parts: list[_Tim
         Task(
             "slices" if each.part.has_windows else "tile",
             *(each, sources, (None,) * target, target, (each.part.region,)),
-            each.part.has_windows,
             arrays,
         )
         for _, each in parts
     ]
-    partial_bytes = sum(x.is_partial for x in tasks) * work.shape[0] * work.dtype.itemsize
-    return Graph(tuple(tasks), {target: work.shape}, work.dtype, partial_bytes)
+    partial_bytes = sum(x.part.has_windows for _, x in parts) * work.shape[0] * work.dtype.itemsize
+    return Graph(tuple(tasks), {target: work.shape}, (target,), partial_bytes)

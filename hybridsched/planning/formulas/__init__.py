@@ -1,0 +1,1 @@
+"""Graphs of many contractions, with sums, factors and conjugation."""

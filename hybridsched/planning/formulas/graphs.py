@@ -1,0 +1,327 @@
+"""Makes tasks of a formula's sums: small ones share a task, and large ones are cut."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridsched.cost.operation import Graph, Operation, Task
+from hybridsched.cost.profile import Kind
+from hybridsched.model.bounds import Bounds, bounds_of, extents, region_from
+from hybridsched.model.dtypes import DType, compute_dtype
+from hybridsched.model.network import Shape, Term
+from hybridsched.model.routine import Cut, Piece, lengths, pieces, region_of, resized
+from hybridsched.model.units import MIB
+from hybridsched.planning.arena import padded
+from hybridsched.planning.chain import OUTPUT, SCRATCH, Chain, Link, Use
+from hybridsched.planning.contraction import Contraction
+from hybridsched.planning.cutting import Cutter
+from hybridsched.planning.formulas.sizing import Sizing, Timed
+from hybridsched.planning.formulas.terms import Sum, Summand, sums_of
+from hybridsched.planning.graphs import SUM_BYTES_PER_S
+
+_BUNDLE_BYTES = 64 * MIB
+_SHARE_OF_BUDGET = 8  # a task may have half of a GPU's budget, and two run at once
+
+
+class Place(NamedTuple):
+    """One of the graph's arrays, or a dense part of a flat one."""
+
+    array: int
+    offset: int | None = None
+
+
+@dataclass(frozen=True)
+class Compiled:
+    graph: Graph
+    constants: tuple[NDArray[Any], ...]
+    """The factors, which follow the formula's own operands."""
+    roots: tuple[Place, ...]
+    is_cut: bool
+
+
+@dataclass(eq=False)
+class _Group:
+    """The sums that make one of the graph's arrays."""
+
+    number: int
+    timed: Timed
+    is_bundle: bool
+    left_s: float = 0.0
+    nbytes: int = 0
+    sums: list[Sum] = field(default_factory=list)
+
+
+def compile_formula(sizing: Sizing, grains: Iterator[float], may_cut: bool) -> Compiled:
+    return _Compiler(sizing, grains, may_cut).run()
+
+
+class _Compiler:
+    def __init__(self, sizing: Sizing, grains: Iterator[float], may_cut: bool) -> None:
+        self._sizing, self._grains, self._may_cut = sizing, grains, may_cut
+        self._entries = entries = sizing.formula.entries
+        leaves = [position for position, entry in enumerate(entries) if not entry.inputs]
+        self._leaves = {position: Place(number) for number, position in enumerate(leaves)}
+        self._made: dict[int, Place] = {}
+        self._operands = {i: sizing.operands[position] for i, position in enumerate(leaves)}
+        self._shapes = {i: entries[position].shape for i, position in enumerate(leaves)}
+        self._constants: dict[object, tuple[int, NDArray[Any]]] = {}
+        self._interned: dict[object, Any] = {}
+        self._tasks: list[Task] = []
+        self._host_bytes, self._is_cut = 0, False
+        budgets = {
+            kind: [x.memory_bytes for x in sizing.devices if x.kind == kind]
+            for kind in ("cpu", "gpu")
+        }
+        self._gpu_room = min(budgets["gpu"], default=2**63) // _SHARE_OF_BUDGET
+        self._bundle_room = min(
+            _BUNDLE_BYTES, min(budgets["cpu"] + budgets["gpu"]) // _SHARE_OF_BUDGET
+        )
+
+    def run(self) -> Compiled:
+        sizing, roots = self._sizing, self._sizing.formula.roots
+        apart = {at for at, x in sizing.timed.items() if self._may_cut and sizing.parts(at, x) > 1}
+        sums = sums_of(sizing.formula, sizing.plain, apart)
+        for each in sums:
+            for summand in each.summands:
+                if summand.factor is not None:
+                    self._constant(summand)
+        groups, group_of = self._grouped(sums)
+        shared = set(roots)
+        for each in sums:
+            group = group_of[each.position]
+            for summand in each.summands:
+                shared.update([x for x in summand.operands if group_of.get(x, group) is not group])
+        for group in groups:
+            target = len(self._leaves) + len(self._constants) + group.number
+            if len(group.sums) > 1:
+                self._bundle(group, target, shared)
+            else:
+                self._single(group, target)
+        places = tuple(self._made[root] for root in roots)
+        results = tuple(dict.fromkeys(place.array for place in places))
+        host_bytes = self._host_bytes - sum(map(self._nbytes, results))
+        graph = Graph(tuple(self._tasks), self._shapes, results, host_bytes)
+        return Compiled(graph, tuple(x for _, x in self._constants.values()), places, self._is_cut)
+
+    def _grouped(self, sums: Sequence[Sum]) -> tuple[list[_Group], dict[int, _Group]]:
+        """A sum joins a bundle only if all that it reads is in that one or in earlier groups."""
+        groups: list[_Group] = []
+        group_of: dict[int, _Group] = {}
+        growing: dict[object, _Group] = {}
+        grain_s, owed_s = next(self._grains), 0.0
+        for each in sums:
+            timed, entry = self._time(each), self._entries[each.position]
+            nbytes = padded(math.prod(entry.shape) * compute_dtype(entry.dtype).itemsize)
+            read = [group_of[x] for one in each.summands for x in one.operands if x in group_of]
+            is_small = timed.seconds < grain_s and nbytes <= self._bundle_room // 2
+            waits_for = max([x.number for x in read if not x.is_bundle], default=-1)
+            key = timed.kind, entry.dtype, each.only, waits_for
+            group = growing.get(key) if is_small else None
+            if group and group.left_s < timed.seconds / 2:
+                owed_s, group = group.left_s, None  # what rounding gave one, the next makes up for
+            if (
+                group is None
+                or group.nbytes + nbytes > self._bundle_room
+                or any(x.number > group.number for x in read)
+            ):
+                group = _Group(len(groups), timed, is_small, grain_s + owed_s)
+                groups.append(group)
+                if is_small:
+                    growing[key], grain_s, owed_s = group, next(self._grains), 0.0
+            group.sums.append(each)
+            group.left_s, group.nbytes = group.left_s - timed.seconds, group.nbytes + nbytes
+            group_of[each.position] = group
+        return groups, group_of
+
+    def _time(self, each: Sum) -> Timed:
+        sizing, times = self._sizing, []
+        if len(each.summands) == 1 and each.position in sizing.timed:
+            return sizing.timed[each.position]
+        for work, operands, axes, factor in each.summands:
+            arrays = [sizing.view(at, own) for at, own in zip(operands, axes)]
+            arrays += [sizing.dense((), work.dtype)] * (factor is not None)
+            times.append(sizing.time(work, arrays, each.only))
+        return Timed(sum(x.seconds for x in times), max(times, key=lambda x: x.seconds).kind)
+
+    def _bundle(self, group: _Group, target: int, shared: set[int]) -> None:
+        dtype = group.sums[0].summands[0].work.dtype
+        draft, ends = _Draft(), {OUTPUT: 0, SCRATCH: 0}
+        for each in group.sums:
+            shape = self._entries[each.position].shape
+            array = OUTPUT if each.position in shared else SCRATCH
+            use = draft.inside[each.position] = Use(array, shape, ends[array])
+            ends[array] += padded(math.prod(shape) * dtype.itemsize) // dtype.itemsize
+            for number, summand in enumerate(each.summands):
+                self._link(draft, summand, (), (), number > 0, use)
+            self._made[each.position] = Place(target, use.offset)
+        self._declare(target, (ends[OUTPUT],), dtype)
+        chain = Chain(tuple(draft.links), (ends[OUTPUT],), dtype, ends[SCRATCH])
+        self._add("batch", chain, draft, target, ((0, ends[OUTPUT]),), group.sums[0].only)
+
+    def _single(self, group: _Group, target: int) -> None:
+        (each,), sizing = group.sums, self._sizing
+        summands, work = each.summands, each.summands[0].work
+        self._declare(target, work.shape, work.dtype)
+        parts = sizing.parts(each.position, group.timed) if self._may_cut else 1
+        self._is_cut |= parts > 1
+        if len(summands) > 1:
+            self._cut_sum(each, target, parts)
+        else:
+            cuts = self._shares(work, group.timed.kind, parts)
+            is_sliced = any(cut.label not in work.tree.output for cut in cuts)
+            name = "slices" if is_sliced else "tile" if cuts else "network"
+            for piece in pieces(cuts):
+                bounds = bounds_of(region_of(work.tree.output, cuts, piece), work.shape)
+                self._task(name, each, [(summands[0], cuts)], piece, target, bounds)
+                self._host_bytes += is_sliced * math.prod(extents(bounds)) * work.dtype.itemsize
+        self._made[each.position] = Place(target)
+
+    def _shares(self, work: Contraction, kind: Kind, parts: int) -> tuple[Cut, ...]:
+        if parts > 1 and (work, kind, parts) not in self._interned:
+            cutter = Cutter(work.tree, work.sizes, work.dtype, self._sizing.fastest(kind).profile)
+            cutter.share(parts, SUM_BYTES_PER_S)
+            self._interned[work, kind, parts] = cutter.cuts
+        return self._interned.get((work, kind, parts), ())
+
+    def _cut_sum(self, each: Sum, target: int, parts: int) -> None:
+        """Into tiles that can accumulate on a GPU, and those into runs of summands."""
+        summands, work = each.summands, each.summands[0].work
+        size, room = math.prod(work.shape), self._gpu_room // work.dtype.itemsize
+        axes = _tiles(
+            work.shape, min(size if each.only == "cpu" else room, size * len(summands) // parts)
+        )
+        runs = min(-(-parts // math.prod(cut.count for cut in axes)), len(summands))
+        cut = [
+            (one, tuple(Cut(one.work.tree.output[x.label], x.extent, x.chunk) for x in axes))
+            for one in summands
+        ]
+        self._host_bytes += (runs > 1) * runs * self._nbytes(target)
+        for piece in pieces(axes):
+            bounds = bounds_of(region_of(tuple(range(len(work.shape))), axes, piece), work.shape)
+            for run in range(runs):
+                own = cut[run * len(cut) // runs : (run + 1) * len(cut) // runs]
+                self._task("terms", each, own, piece, target, bounds)
+
+    def _task(
+        self,
+        name: str,
+        each: Sum,
+        summands: Sequence[tuple[Summand, tuple[Cut, ...]]],
+        piece: Piece,
+        target: int,
+        bounds: Bounds,
+    ) -> None:
+        draft, shape = _Draft(merges=len(summands) > 1), extents(bounds)
+        for number, (summand, cuts) in enumerate(summands):
+            self._link(draft, summand, cuts, piece, number > 0, Use(OUTPUT, shape))
+        links = tuple(draft.links)
+        operation: Operation = links[0].work
+        if len(links) > 1 or not all(use.is_whole for use in links[0].uses):
+            operation = self._interned.setdefault(links, Chain(links, shape, operation.dtype))
+        self._add(name, operation, draft, target, bounds, each.only)
+
+    def _link(
+        self,
+        draft: "_Draft",
+        summand: Summand,
+        cuts: tuple[Cut, ...],
+        piece: Piece,
+        adds: bool,
+        output: Use,
+    ) -> None:
+        work, uses = summand.work, []
+        labels = {cut.label for cut in cuts}
+        for at, axes, term in zip(summand.operands, summand.axes, work.tree.terms):
+            shape, bounds = self._entries[at].shape, None
+            if labels and not labels.isdisjoint(term):
+                folded = tuple([work.sizes[label] for label in term])
+                bounds = bounds_of(region_of(term, cuts, piece), folded)
+            uses.append(self._use(draft, at, shape, axes, bounds))
+        if summand.factor is not None:
+            uses.append(Use(draft.source(self._constant(summand), None), ()))
+        if cuts or adds:
+            key = work, cuts, lengths(piece), adds
+            if key not in self._interned:
+                sizes = resized(work.sizes, cuts, lengths(piece))
+                self._interned[key] = Contraction(
+                    work.tree, sizes, work.dtype, adds, work.conjugated
+                )
+            work = self._interned[key]
+        draft.links.append(Link(work, (*uses, output)))
+
+    def _use(
+        self, draft: "_Draft", at: int, shape: Shape, axes: Term | None, bounds: Bounds | None
+    ) -> Use:
+        if at not in self._leaves and at in draft.inside:
+            return draft.inside[at]._replace(axes=axes)
+        array, offset = self._leaves.get(at) or self._made[at]
+        if offset is None and axes is None:
+            return Use(draft.source(array, bounds), shape if bounds is None else extents(bounds))
+        return Use(draft.source(array, None), shape, offset, axes, bounds)
+
+    def _add(
+        self,
+        name: str,
+        operation: Operation,
+        draft: "_Draft",
+        target: int,
+        bounds: Bounds,
+        only: Kind | None,
+    ) -> None:
+        sources = tuple([array for array, _ in draft.sources])
+        regions = tuple([None if x is None else region_from(x) for _, x in draft.sources])
+        is_partial = name in ("slices", "terms")
+        output = self._sizing.dense(operation.shape, operation.dtype) if is_partial else None
+        arrays = (*[self._operands[x] for x in sources], output or self._operands[target])
+        arrays = self._interned.setdefault(tuple(map(id, arrays)), arrays)
+        task = Task(name, operation, sources, regions, target, region_from(bounds), arrays, only)
+        self._tasks.append(task)
+
+    def _declare(self, target: int, shape: Shape, dtype: DType) -> None:
+        self._shapes[target], self._operands[target] = shape, self._sizing.dense(shape, dtype)
+        self._host_bytes += self._nbytes(target)
+
+    def _nbytes(self, array: int) -> int:
+        return math.prod(self._shapes[array]) * self._operands[array].dtype.itemsize
+
+    def _constant(self, summand: Summand) -> int:
+        factor, dtype = summand.factor, summand.work.dtype
+        key = repr(factor), dtype
+        if key not in self._constants:
+            array = len(self._leaves) + len(self._constants)
+            value = np.array(int(factor) % 2**64, np.uint64) if dtype.kind in "iu" else factor
+            with np.errstate(over="ignore"):
+                self._constants[key] = array, np.asarray(value).astype(dtype)
+            self._operands[array] = self._sizing.dense((), dtype)
+        return self._constants[key][0]
+
+
+class _Draft:
+    """A task's links so far. With `merges`, an input that several of them read is listed once."""
+
+    def __init__(self, merges: bool = True) -> None:
+        self.links: list[Link] = []
+        self.sources: list[tuple[int, Bounds | None]] = []
+        self.inside: dict[int, Use] = {}
+        self._positions: dict[object, int] | None = {} if merges else None
+
+    def source(self, array: int, bounds: Bounds | None) -> int:
+        position = len(self.sources)
+        if self._positions is not None:
+            position = self._positions.setdefault((array, bounds), position)
+        if position == len(self.sources):
+            self.sources.append((array, bounds))
+        return position
+
+
+def _tiles(shape: Shape, elements: int) -> tuple[Cut, ...]:
+    """Cuts of the axes, the longest halved first, so that a tile has at most `elements`."""
+    chunks = list(shape)
+    while math.prod(chunks) > max(elements, 1):
+        longest = chunks.index(max(chunks))
+        chunks[longest] = -(-chunks[longest] // 2)
+    return tuple(Cut(i, *pair) for i, pair in enumerate(zip(shape, chunks)) if pair[0] > pair[1])

@@ -1,0 +1,225 @@
+"""Carries a job out on a cluster: submits each ticket as a Dask task, and hears what came of it."""
+
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from distributed import Client, Future
+
+from hybridsched.backends.host_memory import Array, HostPool, Lease
+from hybridsched.cost.profile import Device
+from hybridsched.errors import ClusterError
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape
+from hybridsched.model.routine import Region, part_of
+from hybridsched.runtime import shared
+from hybridsched.runtime.jobs import tasks
+from hybridsched.runtime.jobs.conductor import Conductor
+from hybridsched.runtime.jobs.driver import Driver, Record
+from hybridsched.runtime.jobs.job import Job, has_started
+from hybridsched.runtime.jobs.supplies import Supplies, lease_shared
+from hybridsched.runtime.jobs.tickets import Input, Outcome, Patchwork, Source, Ticket
+from hybridsched.runtime.request import Options
+from hybridsched.runtime.roster import Member, within_limit
+from hybridsched.runtime.spill import HostStore
+from hybridsched.scheduling.feedback import Ledger
+from hybridsched.scheduling.live import store_bytes
+from hybridsched.scheduling.progress import is_large
+from hybridsched.scheduling.router import Schedule
+from hybridsched.storage import mapped
+
+
+@dataclass(frozen=True)
+class Facilities:
+    """What the jobs of one connection share."""
+
+    client: Client
+    pool: HostPool
+    ledger: Ledger
+    conductor: Conductor
+    patience_s: float
+    """For how long a job waits without any worker."""
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """An array that the workers of this host can write to, if it is large."""
+        if not is_large(math.prod(shape) * dtype.itemsize):
+            return np.empty(shape, dtype)
+        return np.asarray(lease_shared(self.pool, shape, dtype))
+
+
+class Dispatcher:
+    """One job. All methods but the three that `Job` calls need the conductor's lock."""
+
+    def __init__(
+        self,
+        facilities: Facilities,
+        schedule: Schedule,
+        members: Sequence[Member],
+        supplies: Supplies,
+        results: Mapping[int, Array],
+        options: Options,
+    ) -> None:
+        self._facilities, self._client = facilities, facilities.client
+        self._supplies, self._options = supplies, options
+        self._members = {each.device.name: each for each in members}
+        self._idle = {
+            each.device.kind: schedule.snapshot.idle.get(name)
+            for name, each in self._members.items()
+        }
+        self.store = HostStore(store_bytes(schedule.graph, schedule.snapshot), facilities.empty)
+        self._driver = Driver(schedule, results, self, facilities.ledger, options.device != "gpu")
+        self._flying: dict[int, tuple[Future[Any], Member]] = {}
+        self._latest: dict[str, Future[Any]] = {}
+        """Dask keeps a worker's share of the job for as long as it keeps one of its outcomes."""
+        self._submitted = 0
+        self._alone_since: float | None = None
+        self._job: Job | None = None
+
+    def start(self, job: Job, deliver: Callable[[], Any], tidy: Callable[[], None]) -> None:
+        """`deliver` gives the job's value, and `tidy` follows any end."""
+        self._job, self._deliver, self._tidy = job, deliver, tidy
+        job._follow(self)
+        self._facilities.conductor.add(self)
+
+    @property
+    def has_started(self) -> bool:
+        flying = [future for future, _ in self._flying.copy().values()]
+        return bool(self._latest) or has_started(self._client, flying)
+
+    @property
+    def share_done(self) -> float:
+        return self._driver.router.share_done
+
+    def stop(self, has_finished: bool) -> Record:
+        with self._facilities.conductor.lock:
+            self._facilities.conductor.remove(self)
+            self._job = None
+            in_use = [] if has_finished else [*self._driver.close(), self._supplies.lease]
+            for each in in_use:  # a task may still be writing to it
+                if isinstance(lease := getattr(each, "base", each), Lease):
+                    lease.block.reusable = False
+            self._driver.close()
+            self._cancel(list(self._flying))
+            self._latest.clear()
+            self._supplies.close()
+        self._tidy()
+        return self._driver.record()
+
+    def advance(self) -> None:
+        if self._members:
+            self._alone_since = None
+            self._driver.advance()
+            return
+        self._alone_since = self._alone_since or time.monotonic()
+        if time.monotonic() - self._alone_since > self._facilities.patience_s:
+            raise ClusterError("the job failed: no worker is left")
+
+    def meet(self, everyone: Sequence[Member]) -> None:
+        """Workers of a kind that was not asked for are taken only when no other is left."""
+        wanted = [x for x in everyone if self._options.device in ("auto", x.device.kind)]
+        present = {each.device.name: each for each in wanted or everyone}
+        for name, member in list(self._members.items()):
+            if name not in present or present[name].address != member.address:
+                del self._members[name]
+                self._latest.pop(name, None)
+                self._supplies.forget(member.address)
+                self._cancel(self._driver.leave(name))
+        for name in present.keys() - self._members.keys():
+            self._members[name] = member = present[name]
+            device = within_limit(member.device, self._options.memory_limit)
+            self._driver.router.join(device, self._idle.get(device.kind))
+
+    def fail(self, error: BaseException) -> None:
+        if self._job is not None:
+            self._job._fail(error)
+
+    def operand(self, array: int, region: Region | None, device: Device) -> Input:
+        return self._reaching(device, lambda member: self._supplies.operand(array, region, member))
+
+    def source(self, array: Array, region: Region | None, device: Device) -> Source:
+        return self.destination(array, region, device) or self._reaching(
+            device, lambda member: self._supplies.send(part_of(array, region), member)
+        )
+
+    def destination(self, array: Array, region: Region | None, device: Device) -> Source | None:
+        member = self._members[device.name]
+        is_near = member.is_local and member.address not in self._supplies.blind
+        reference = shared.reference_to(array) or mapped(array) if is_near else None
+        return Source(reference, region) if reference else None
+
+    def address(self, device: str) -> str:
+        return self._members[device].address
+
+    def send(self, ticket: Ticket, name: str) -> None:
+        member, dependencies = self._members[ticket.device], list[Future[Any]]()
+
+        def numbered(given: Input) -> Any:
+            if isinstance(given, Patchwork):
+                return given._replace(patches=tuple((x, numbered(y)) for x, y in given.patches))
+            if isinstance(given, Source) and isinstance(given.value, Future):
+                dependencies.append(given.value)
+                return given._replace(value=len(dependencies) - 1)
+            return given
+
+        ticket = replace(ticket, inputs=tuple(map(numbered, ticket.inputs)))
+        prefix = "sum-slices" if name == "sum" else f"contract-{name}-{ticket.kind}"
+        key, self._submitted = (f"{prefix}-{ticket.job}", self._submitted), self._submitted + 1
+        future = self._client.submit(
+            functools.partial(tasks.perform, ticket),
+            *dependencies,
+            key=key,
+            workers=[member.address],
+        )
+        self._flying[ticket.handle] = future, member
+        assert self._client.loop is not None
+        self._client.loop.add_callback(self._collect, ticket.handle, future)
+
+    def _reaching(self, device: Device, source: Callable[[Member], Source]) -> Source:
+        """A scatter to a worker that has just gone fails; its task is then lost with it."""
+        member = self._members[device.name]
+        try:
+            return source(member)
+        except (TimeoutError, OSError, KeyError, ValueError):
+            if member.address in self._client.nthreads():
+                raise
+            return Source(None)
+
+    async def _collect(self, handle: int, future: "Future[Outcome]") -> None:
+        """On Dask's event loop, where waiting for one worker holds up no other."""
+        outcome: Outcome | BaseException
+        try:
+            outcome = await self._client.gather(future, asynchronous=True)
+        except BaseException as error:  # Dask's cancellation is no Exception in every release
+            outcome = error
+        self._facilities.conductor.post(self, lambda: self._hear(handle, future, outcome))
+
+    def _hear(self, handle: int, future: "Future[Any]", outcome: Outcome | BaseException) -> None:
+        if isinstance(outcome, BaseException) and handle in self._flying:
+            self._facilities.conductor.call_roll()  # its worker's end may be the cause
+        if self._job is None or self._flying.get(handle, (None,))[0] is not future:
+            return
+        member = self._flying.pop(handle)[1]
+        if isinstance(outcome, BaseException):
+            raise outcome
+        self._latest[member.device.name] = future
+        if outcome.problem == "unseen":
+            self._supplies.blind.add(member.address)
+        self._driver.hear(handle, outcome)
+        if outcome.problem == "lost":
+            self._facilities.conductor.call_roll()
+        if self._job is not None and self._driver.router.is_done:
+            # Writing a file may take long, and other jobs must not wait for it.
+            threading.Thread(target=self._job._finish, args=(self._deliver,)).start()
+            self._facilities.conductor.remove(self)
+
+    def _cancel(self, handles: Sequence[int]) -> None:
+        futures = [self._flying.pop(handle)[0] for handle in handles]
+        if futures and self._client.status == "running":
+            with contextlib.suppress(OSError):
+                self._client.cancel(futures)

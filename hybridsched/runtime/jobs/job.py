@@ -1,0 +1,127 @@
+"""A submitted contraction, graph or function."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+from distributed import Client, Future
+
+from hybridsched.errors import ClusterError, HybridschedError, JobCancelledError
+from hybridsched.runtime.jobs.driver import Record
+from hybridsched.runtime.report import Report
+from hybridsched.runtime.timeline import Timeline
+from hybridsched.scheduling.router import Schedule
+
+Status = Literal["queued", "running", "finished", "failed", "cancelled"]
+Reporter = Callable[[Schedule | None, Mapping[int, float], float | None], Report]
+
+
+class Live(Protocol):
+    """The part of a job that is on the cluster."""
+
+    @property
+    def has_started(self) -> bool: ...
+
+    @property
+    def share_done(self) -> float: ...
+
+    def stop(self, has_finished: bool) -> Record:
+        """Let go of all that the job holds there."""
+
+
+def has_started(client: Client, futures: "Sequence[Future[Any]]") -> bool:
+    if any(each.done() for each in futures):
+        return True
+    try:
+        executing = {key for stacks in client.call_stack().values() for key in stacks}
+    except OSError:  # a worker or the scheduler is going; the futures will tell what came of it
+        return False
+    return any(each.key in executing for each in futures)
+
+
+class Job:
+    """Made by `submit` or `call`."""
+
+    def __init__(self, schedule: Schedule | None, started: float, reporter: Reporter) -> None:
+        self._record, self._started, self._reporter = Record(schedule), started, reporter
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+        self._status: Status = "queued"
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._actual_s: float | None = None
+        self._live: Live | None = None
+
+    @property
+    def status(self) -> Status:
+        """'queued', 'running', 'finished', 'failed' or 'cancelled'."""
+        if self._status == "queued" and (live := self._live) and live.has_started:
+            with self._lock:
+                if self._status == "queued":
+                    self._status = "running"
+        return self._status
+
+    @property
+    def progress(self) -> float:
+        """The share of the predicted work that is done: in whole tasks, or as a function says."""
+        return live.share_done if (live := self._live) else float(self._status == "finished")
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether the job ended, in any way, within `timeout` seconds."""
+        return self._ended.wait(timeout)
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the result, or raise the job's error; `TimeoutError` after `timeout` seconds."""
+        if not self.wait(timeout):
+            raise TimeoutError(f"the job is still {self.status} after {timeout} s")
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def cancel(self) -> None:
+        """Drop the tasks that wait; a running one stops after its piece, or at its next check."""
+        self._end("cancelled", error=JobCancelledError("the job was cancelled"))
+
+    def report(self) -> Report:
+        """The routes with their reasons: forecast, and once the job has ended, as taken."""
+        return self._reporter(self._record.schedule, self._record.task_s, self._actual_s)
+
+    def timeline(self) -> Timeline:
+        """Each device's copies and compute. It is empty until the job has ended."""
+        return self._record.timeline
+
+    def __repr__(self) -> str:
+        report = self.report()
+        what = f"{report.dtype}{list(report.shape)}" if report.operands else report.tasks[0].name
+        return f"<Job {self._status}: {what}>"
+
+    def _follow(self, live: Live) -> None:
+        self._live = live
+
+    def _finish(self, deliver: Callable[[], Any]) -> None:
+        try:
+            value = deliver()
+        except BaseException as error:
+            self._fail(error)
+        else:
+            self._end("finished", value)
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, HybridschedError):
+            cause, error = error, ClusterError(f"the job failed: {type(error).__name__}: {error}")
+            error.__cause__ = cause
+        self._end("failed", error=error)
+
+    def _end(self, status: Status, value: Any = None, error: BaseException | None = None) -> None:
+        with self._lock:
+            if self._status not in ("queued", "running"):
+                return
+            self._status, self._value, self._error = status, value, error
+            self._actual_s = time.perf_counter() - self._started if status == "finished" else None
+            live, self._live = self._live, None
+        try:
+            if live is not None:
+                self._record = live.stop(status == "finished")
+        finally:
+            self._ended.set()

@@ -1,0 +1,149 @@
+"""Puts a job's operands within its workers' reach."""
+
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from distributed import Client, Future
+
+from hybridsched.backends import host_memory
+from hybridsched.backends.host_memory import Array, HostPool, Lease
+from hybridsched.errors import MemoryLimitError
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape, Term
+from hybridsched.model.routine import Region, part_of
+from hybridsched.model.units import KIB
+from hybridsched.runtime import shared
+from hybridsched.runtime.arrays import Resident, folded, on_host
+from hybridsched.runtime.jobs import tasks
+from hybridsched.runtime.jobs.tickets import Source
+from hybridsched.runtime.lazy.array import is_dask_array
+from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.roster import Member
+from hybridsched.runtime.shared import SharedArray
+from hybridsched.storage import Stored
+
+_TINY_BYTES, _INLINE_BYTES, _ALL_INLINE_BYTES = KIB, 16 * KIB, 256 * KIB
+_UNSCATTERED_BYTES = 64 * KIB  # a scatter takes as long as sending this much through the scheduler
+_ALIGNMENT = 256
+
+
+class ClusterResident(Resident):
+    """A resident in shared memory, which each worker that has used it also holds."""
+
+    def __init__(self, owner: object, shared_array: SharedArray, array: Array) -> None:
+        super().__init__("host", array)
+        self._owner, self._shared = owner, shared_array
+        self._held: dict[str, Future[Any]] = {}
+
+
+def lease_shared(pool: HostPool, shape: Shape, dtype: DType) -> Lease:
+    nbytes, free = math.prod(shape) * dtype.itemsize, this_machine().free_bytes(CPU)
+    if nbytes > free + pool.idle_bytes:
+        raise MemoryLimitError(
+            f"sharing with the workers needs {nbytes:,} bytes but host memory has {free:,}"
+        )
+    return pool.lease(shape, dtype)
+
+
+class Supplies:
+    """Arrays in memory are copied at once, so callers may reuse them. Files are read later.
+
+    A source's value may be a Dask future, which the task must then depend on.
+    """
+
+    def __init__(
+        self, client: Client, pool: HostPool, operands: Sequence[Any], axes: Mapping[int, Term]
+    ) -> None:
+        self._client, self._axes = client, {}
+        self._values: list[Any] = []
+        self._shared: dict[int, SharedArray] = {}
+        self._sent: dict[object, Future[Any]] = {}
+        self.blind: set[str] = set()
+        """The addresses of the workers that cannot see our files."""
+        room, large = _ALL_INLINE_BYTES, {}
+        for i, value in enumerate(operands):
+            if isinstance(value, ClusterResident) and value._owner is client:
+                self._axes[i] = axes.get(i)
+            elif is_dask_array(value):
+                value = client.persist(value)
+            elif not isinstance(value, Stored):
+                value = folded(on_host(value), axes[i]) if i in axes else on_host(value)
+                if value.nbytes <= max(min(_INLINE_BYTES, room), _TINY_BYTES):
+                    value, room = np.array(value, order="C"), room - value.nbytes
+                else:
+                    large[i] = value
+            self._values.append(value)
+        self.lease = self._share(pool, large) if large else None
+
+    def operand(self, array: int, region: Region | None, member: Member) -> Source:
+        value = self._values[array]
+        if isinstance(value, np.ndarray):
+            if array in self._shared and member.is_local:
+                return Source(self._shared[array], region)
+            return self._once(array, region, member, lambda: part_of(value, region))
+        if isinstance(value, ClusterResident):
+            return Source(self._held(value, member), region, self._axes[array])
+        if not isinstance(value, Stored):
+            if (key := (array, repr(region))) not in self._sent:
+                self._sent[key] = self._client.compute(value[region] if region else value)
+            return Source(self._sent[key])
+        if member.address in self.blind:
+            return self._once(array, region, member, lambda: part_of(value.open(), region))
+        return Source(value, region)
+
+    def send(self, array: Any, member: Member) -> Source:
+        """For a worker that cannot open our memory."""
+        dense = np.array(array, order="C", copy=None)
+        if dense.nbytes <= _UNSCATTERED_BYTES:
+            return Source(dense)
+        return Source(self._scatter(dense, member))
+
+    def forget(self, address: str) -> None:
+        self._sent = {key: x for key, x in self._sent.items() if key[-1] != address}  # type: ignore[index]
+
+    def close(self) -> None:
+        self._values.clear()
+        self._sent.clear()
+        self.lease = None
+
+    def _once(self, array: int, region: Region | None, member: Member, read: Any) -> Source:
+        if (future := self._sent.get(key := (array, repr(region), member.address))) is not None:
+            return Source(future)
+        source = self.send(read(), member)
+        if isinstance(source.value, Future):
+            self._sent[key] = source.value
+        return source
+
+    def _share(self, pool: HostPool, arrays: Mapping[int, Array]) -> Lease:
+        distinct = {id(array): array for array in arrays.values()}
+        offsets, end = {}, 0
+        for key, array in distinct.items():
+            offsets[key], end = end, end + -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+        lease = lease_shared(pool, (end,), np.dtype(np.uint8))
+        memory, copies = np.asarray(lease), {}
+        for key, array in distinct.items():
+            copies[key] = np.ndarray(array.shape, array.dtype, memory, offsets[key])
+            host_memory.copy(copies[key], array, this_machine().cpu.team)
+        for i, array in arrays.items():
+            self._values[i] = copies[id(array)]
+            self._shared[i] = shared.reference(lease, offsets[id(array)], array.shape, array.dtype)
+        return lease
+
+    def _held(self, resident: ClusterResident, member: Member) -> "Future[Any]":
+        future = resident._held.get(member.address)
+        if future is None or future.status not in ("pending", "finished"):
+            value = (
+                resident._shared if member.is_local else self._scatter(on_host(resident), member)
+            )
+            key = f"hold-operand-0{uuid.uuid4().hex[:12]}"
+            future = self._client.submit(tasks.hold, value, key=key, workers=[member.address])
+            resident._held[member.address] = future
+        return future
+
+    def _scatter(self, array: Array, member: Member) -> "Future[Any]":
+        where = {"workers": [member.address], "hash": False, "direct": False}
+        future: Future[Any] = self._client.scatter([array], **where)[0]
+        return future

@@ -1,0 +1,1 @@
+"""Lazy arrays: their graph, its plan, and its life as a Dask collection."""

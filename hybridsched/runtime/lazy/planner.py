@@ -1,0 +1,129 @@
+"""From lazy arrays to the quickest of their graphs, for real or simulated devices."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hybridsched.cost.operation import Operand
+from hybridsched.errors import DeviceError, MemoryLimitError
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape
+from hybridsched.planning.formulas.formula import Entry, Formula, Product
+from hybridsched.planning.formulas.graphs import Compiled, compile_formula
+from hybridsched.planning.formulas.sizing import Sizing
+from hybridsched.planning.tree import Tree
+from hybridsched.runtime.lazy.array import Lazy, Leaf, in_order
+from hybridsched.runtime.path_cache import find_tree
+from hybridsched.runtime.recent import Recent
+from hybridsched.runtime.report import Report, graph_report
+from hybridsched.runtime.request import Options
+from hybridsched.scheduling.router import Schedule, Snapshot
+from hybridsched.scheduling.simulator import simulate
+
+# Cutting must promise this share of the uncut time; a cluster accepts a loss for short tasks.
+_CUT_SHARE, _CUT_SHARE_ON_CLUSTER = 0.95, 1.15
+_MIXED_SHARE = 0.85  # of the time on one kind of device, since busy cores slow a GPU's copies
+_ENTRY_BYTES = 1000
+
+_plans = Recent(64)
+
+
+@dataclass(frozen=True)
+class Planned:
+    compiled: Compiled
+    schedule: Schedule
+
+
+class Wanted:
+    """Some lazy arrays, and the options that they and the caller ask for together."""
+
+    def __init__(self, roots: Sequence[Lazy], options: Options, host_limit: int | None) -> None:
+        self.roots = roots
+        self.nodes = in_order([root for root in roots if root.size])
+        self.leaves = [x._what.value for x in self.nodes if isinstance(x._what, Leaf)]
+        self.products = {x._what for x in self.nodes if isinstance(x._what, Product)}
+        self.kinds = {each.only for each in self.products} if options.device == "auto" else set()
+        """What the contractions themselves asked for, unless the caller has overruled them."""
+        device = next(iter(self.kinds)) if len(self.kinds) == 1 else None
+        limits = [each.memory_limit for each in self.products if each.memory_limit]
+        limit = options.memory_limit or min(limits, default=None)
+        self.options = replace(options, device=device or options.device, memory_limit=limit)
+        self.host_limit = host_limit or limit
+
+    @property
+    def result_bytes(self) -> int:
+        return sum(root.nbytes for root in self.roots)
+
+    def formula(self, describe: Callable[[Any], Operand]) -> Formula:
+        position = {node._token: i for i, node in enumerate(self.nodes)}
+        entries = [
+            Entry(
+                describe(node._what.value) if isinstance(node._what, Leaf) else node._what,
+                node.shape,
+                node.dtype,
+                tuple([position[each._token] for each in node._inputs]),
+            )
+            for node in self.nodes
+        ]
+        return Formula(tuple(entries), tuple([position[x._token] for x in self.roots if x.size]))
+
+    def reporter(self) -> Callable[[Schedule | None, Mapping[int, float], float | None], Report]:
+        """It holds no array."""
+        shape: Shape = self.roots[0].shape
+        return functools.partial(graph_report, max(len(self.leaves), 1), shape, self.roots[0].dtype)
+
+
+def plan_formula(formula: Formula, snapshot: Snapshot, options: Options) -> Planned:
+    """Kept for formulas of the same form, whatever their values."""
+    key = formula, snapshot.devices, snapshot.host_bytes, snapshot.scheduler_s, options.memory_limit
+    planned: Planned | None = _plans.get(key)
+    if planned is None:
+        planned = _with_best_team(_best_graph(formula, snapshot, options))
+        _plans.remember(key, planned, _ENTRY_BYTES * len(formula.entries))
+    return planned
+
+
+def _best_graph(formula: Formula, snapshot: Snapshot, options: Options) -> Planned:
+    def tree(product: Product, dtype: DType, runs: int) -> Tree:
+        own, network = replace(options, optimize=product.optimize), product.expression.network
+        return find_tree(network, dtype, own, lambda: snapshot.devices, False, runs)
+
+    sizing = Sizing(formula, snapshot.devices, tree)
+    cut_share = _CUT_SHARE_ON_CLUSTER if sizing.is_remote else _CUT_SHARE
+    best, best_s = None, math.inf
+    for compiled in _graphs(sizing, snapshot.scheduler_s):
+        schedule = simulate(compiled.graph, snapshot)
+        seconds = schedule.predicted_s / (cut_share if compiled.is_cut else 1)
+        if best is None or seconds < best_s:
+            best, best_s = Planned(compiled, schedule), seconds
+    assert best is not None
+    return best
+
+
+def _graphs(sizing: Sizing, scheduler_s: float) -> Iterator[Compiled]:
+    yield (first := compile_formula(sizing, sizing.even_grains(), may_cut=True))
+    if first.is_cut:
+        yield compile_formula(sizing, sizing.even_grains(), may_cut=False)
+    if (grains := sizing.tapered_grains(scheduler_s)) is not None:
+        yield compile_formula(sizing, grains, may_cut=False)
+
+
+def _with_best_team(planned: Planned) -> Planned:
+    """Both kinds of device are used only where that is clearly quicker than either."""
+    schedule, snapshot = planned.schedule, planned.schedule.snapshot
+    busy_s = {"cpu": 0.0, "gpu": 0.0}
+    for route in schedule.routes:
+        busy_s[route.device.kind] += route.predicted_s
+    best, best_s = schedule, schedule.predicted_s / _MIXED_SHARE
+    for kind in busy_s if all(busy_s.values()) else ():
+        why = "left idle: the job ends no sooner with it"
+        idle = {device.name: why for device in snapshot.devices if device.kind != kind}
+        with contextlib.suppress(DeviceError, MemoryLimitError):
+            if (
+                alone := simulate(schedule.graph, replace(snapshot, idle=idle))
+            ).predicted_s < best_s:
+                best, best_s = alone, alone.predicted_s
+    return replace(planned, schedule=best)
