@@ -12,15 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import (
+    amplitude,
     blocks,
+    clusters,
     cpu,
     factorisations,
+    graphs,
     integrals,
     mps,
     mps_routing,
     networks,
     overlap,
+    paths,
+    predictions,
     routing,
+    streaming,
 )
 from benchmarks.harness import Row, Skipped
 from hybridsched.model.units import format_bytes, format_seconds
@@ -34,6 +40,8 @@ BENCHMARKS = {
         factorisations.factorisations,
         *(mps.tebd, mps.tebd_large, mps.tebd_length, mps.dmrg, mps.dmrg_on_cpu),
         mps_routing.mps_routing,
+        *(streaming.streaming, amplitude.amplitude, predictions.predictions, paths.paths),
+        *(graphs.mixed_graph, graphs.graph_routing, clusters.cluster_jobs, clusters.handover),
     )
 }
 LINE = "{:<40} {:>9} {:>9} {:>9} {:>7} {:<10} {}"

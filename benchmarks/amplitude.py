@@ -32,9 +32,9 @@ TOLERANCE = 2e-3
 
 def amplitude() -> Iterator[Row]:
     cupy = need_gpu()
-    inputs, sizes = _network()
+    inputs, sizes = network()
     rng = np.random.default_rng(0)
-    tensors = [_tensor(rng, [sizes[x] for x in term]) for term in inputs]
+    tensors = [random_tensor(rng, [sizes[x] for x in term]) for term in inputs]
     arguments = [*(each for pair in zip(tensors, inputs) for each in pair), []]
     start = time.perf_counter()
     plan = hs.plan(*arguments, device="gpu", memory_limit=LIMIT)
@@ -72,7 +72,7 @@ def amplitude() -> Iterator[Row]:
     yield Row(f"amplitude in {LIMIT}", ours, peer, theirs, Target(1.5, 4), notes)
 
 
-def _network() -> tuple[list[list[str]], dict[str, int]]:
+def network() -> tuple[list[list[str]], dict[str, int]]:
     folder = os.environ.get("HYBRIDSCHED_NETWORKS")
     if not folder or not (path := Path(folder, NETWORK)).is_file():
         raise Skipped(f"set HYBRIDSCHED_NETWORKS to a folder that has {NETWORK}")
@@ -82,7 +82,7 @@ def _network() -> tuple[list[list[str]], dict[str, int]]:
     return inputs, {symbols[name]: extent for name, extent in record["sizes"].items()}
 
 
-def _tensor(rng: Any, shape: list[int]) -> np.ndarray:
+def random_tensor(rng: Any, shape: list[int]) -> np.ndarray:
     """Scaled so that the amplitude is about 1."""
     values = rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
     return (values / math.sqrt(2) / math.prod(shape) ** 0.25).astype("complex64")

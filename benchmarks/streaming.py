@@ -23,7 +23,7 @@ def streaming() -> Iterator[Row]:
 
 
 def _out_of_core(cupy: Any) -> Iterator[Row]:
-    a, b = _matrix(SIDE, SIDE), _matrix(SIDE, SIDE)
+    a, b = matrix(SIDE, SIDE), matrix(SIDE, SIDE)
     out, vector = np.empty_like(a), random(SIDE)
     expected = a @ (b @ vector)
     plan = hs.plan("ab,bc->ac", a, b, device="gpu", memory_limit=LIMIT_BYTES)
@@ -52,7 +52,7 @@ def _balanced(cupy: Any) -> Iterator[Row]:
     """The copies alone are CuPy's for pinned arrays, and ours, which are quicker, for pageable."""
     import cupyx
 
-    a, factor, vector = _matrix(ROWS, LENGTH), _matrix(LENGTH, LENGTH), random(LENGTH)
+    a, factor, vector = matrix(ROWS, LENGTH), matrix(LENGTH, LENGTH), random(LENGTH)
     expected, unchanged = a @ (factor @ vector), _check(a @ vector, vector)
     pinned = [cupyx.empty_pinned(a.shape) for _ in range(2)]
     pinned[0][...] = a
@@ -96,7 +96,7 @@ def _balanced(cupy: Any) -> Iterator[Row]:
         )
 
 
-def _matrix(rows: int, columns: int) -> np.ndarray:
+def matrix(rows: int, columns: int) -> np.ndarray:
     """A product of thin random factors, which all the cores make at once."""
     return random(rows, 16) @ random(16, columns)
 

@@ -102,15 +102,20 @@ class Choice:
         offers = [x for seat in tried if (x := self._offer(ready, seat))]
         if not offers:
             return None
-        offer = min(offers, key=_finish_s)
+
+        def late_s(offer: Offer) -> float:
+            is_other = offer.seat.device.kind != kind
+            return offer.estimate.finish_s + is_other * (_MARGIN - 1) * offer.estimate.run_s
+
+        offer = min(offers, key=late_s)
         seat, estimate = offer.seat, offer.estimate
         is_suited, devices = seat.device.kind == kind, max(self.count(kind), 1)
         is_as_good = is_suited and estimate.run_s <= _AS_GOOD * ready.best_s and not offer.fetch_s
         if is_as_good and estimate.wait_s <= queue.total_s / devices * bool(seat.running):
             return offer
         rivals = (self._offer(ready, each) for each in self._soonest(ready, teams))
-        rival = min(filter(None, rivals), key=_finish_s, default=offer)
-        if rival.estimate.finish_s >= estimate.finish_s - 1e-9:
+        rival = min(filter(None, rivals), key=late_s, default=offer)
+        if late_s(rival) >= late_s(offer) - 1e-9:
             return offer
         if not rival.seat.running:
             return rival
@@ -118,7 +123,7 @@ class Choice:
             gain = self.count(seat.device.kind) / estimate.run_s
             if gain < _USEFUL_SHARE * devices / rival.estimate.run_s:
                 return None
-        end_s = estimate.wait_s + estimate.run_s * (1 if is_suited else _MARGIN) + ready.tail_s
+        end_s = late_s(offer) - self._now_s + ready.tail_s
         return offer if end_s <= self._drain_s(kind, queue) else None
 
     def _able(self, ready: Ready) -> list[Team]:
@@ -230,7 +235,3 @@ class Choice:
             demand, wait_s, run_s, self._now_s + max(wait_s, device.dispatch_s) + run_s
         )
         return Offer(ready, seat, estimate, arrays, fetch_s, local_bytes, tuple(from_peers), stays)
-
-
-def _finish_s(offer: Offer) -> float:
-    return offer.estimate.finish_s

@@ -78,7 +78,7 @@ def fused(dsk: Mapping[Any, Any], keys: Any, **_: Any) -> HighLevelGraph:
         else:
             tasks[key] = task
     read = [x for task in tasks.values() for x in get_dependencies(steps, task=task)]
-    tokens = [key for key in dict.fromkeys([*flatten([keys]), *read]) if key in steps]
+    tokens: list[Any] = [key for key in dict.fromkeys([*flatten([keys]), *read]) if key in steps]
     name = f"route-graph-0{uuid.uuid4().hex}"
     tasks[name] = Task(name, _EvaluateAll(_sorted(steps, tokens), tokens))
     for number, token in enumerate(tokens):
