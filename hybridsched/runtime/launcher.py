@@ -11,12 +11,24 @@ import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
-from hybridsched.errors import ClusterError
-from hybridsched.runtime import hardware
+from hybridsched.errors import ClusterError, InputError
+from hybridsched.runtime import hardware, numa
 from hybridsched.runtime.worker_profiles import WorkerSpec, choose_gpus, lay_out, read_profile
 
 _START_S, _STOP_S = 300.0, 15.0  # a worker waits 10 s for functions that save their work
+
+
+def check_protocol(protocol: object) -> None:
+    """Of a cluster that is about to start."""
+    if protocol not in ("tcp", "ucx"):
+        raise InputError(f"protocol must be 'tcp' or 'ucx', not {protocol!r:.80}")
+    if protocol == "ucx" and find_spec("distributed_ucxx") is None:
+        raise InputError(
+            "the protocol 'ucx' needs Dask's UCX package: install distributed-ucxx-cu12 or "
+            "distributed-ucxx-cu13 with pip, or distributed-ucxx from conda-forge"
+        )
 
 
 class Workers:
@@ -33,18 +45,23 @@ class Workers:
     ) -> None:
         found = hardware.Gpus((), "gpus=0 was asked for") if gpus == 0 else hardware.find_gpus()
         cpu, gpu = read_profile("cpu", profiles), read_profile("gpu", profiles)
-        self.specs = lay_out(
-            hardware.usable_cores(), choose_gpus(gpus, found), cpu_workers, cpu, gpu
-        )
+        ids = choose_gpus(gpus, found)
+        topology = numa.find_topology(ids)
+        self.specs = lay_out(hardware.usable_cores(), ids, cpu_workers, cpu, gpu, topology)
         self.gpu_problem = found.problem
         self._needs_gpus = gpus is not None or cpu_workers == 0
         self._processes: list[subprocess.Popen[bytes]] = []
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def start(self, scheduler: str, host: str, prefix: str = "") -> list[str]:
-        """The names of those that joined. Only a GPU that was not asked for may fail to."""
+        """The names of those that joined. Only a GPU that was not asked for may fail to.
+
+        Workers listen with the protocol of the scheduler's address.
+        """
         if not self.specs:
             return []
+        if (protocol := _protocol_of(scheduler)) == "ucx":
+            check_protocol(protocol)
         self._scratch = tempfile.TemporaryDirectory(
             prefix="hybridsched-", ignore_cleanup_errors=True
         )
@@ -81,6 +98,7 @@ class Workers:
     def _spawn(self, spec: WorkerSpec, scheduler: str, host: str) -> None:
         assert self._scratch is not None
         orders = {"scheduler": scheduler, "host": host, "scratch": self._scratch.name}
+        orders["protocol"] = _protocol_of(scheduler)
         command = [sys.executable, "-P", "-m", "hybridsched.runtime.worker"]
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         process = subprocess.Popen(
@@ -101,6 +119,10 @@ class Workers:
         self.gpu_problem = problem
         warnings.warn(f"{problem}; going on without it", stacklevel=4)
         return False
+
+
+def _protocol_of(address: str) -> str:
+    return address.rpartition("://")[0] or "tcp"
 
 
 def _first_line(process: "subprocess.Popen[bytes]") -> str:

@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import yaml
@@ -12,6 +12,7 @@ import yaml
 from hybridsched.cost.profile import Kind
 from hybridsched.errors import DeviceError, InputError
 from hybridsched.runtime.hardware import Gpus
+from hybridsched.runtime.numa import Topology
 
 FORMAT_VERSION = 1
 _BLAS_VARIABLES = (
@@ -27,6 +28,7 @@ class WorkerProfile:
     memory_share: float
     staging_threads: int = 1
     environment: Mapping[str, str] = field(default_factory=dict)
+    pin_to_node: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class WorkerSpec:
     memory_share: float
     staging_threads: int
     environment: Mapping[str, str]
+    cores: tuple[int, ...] = ()
+    """Those of the NUMA node that it keeps to, if any."""
 
 
 def read_profile(kind: Kind, folder: str | os.PathLike[str] | None = None) -> WorkerProfile:
@@ -72,16 +76,25 @@ def lay_out(
     cpu_workers: int | None,
     cpu: WorkerProfile,
     gpu: WorkerProfile,
+    topology: Topology | None = None,
 ) -> list[WorkerSpec]:
-    """BLAS threads add up to at most the cores, unless there are more workers than cores."""
-    specs = []
+    """BLAS threads add up to at most the cores, unless there are more workers than cores.
+
+    A CPU worker is pinned to the NUMA node with the most cores left, if those are enough for it.
+    """
+    specs, topology = [], topology or Topology()
+    spare = {node: len(own) for node, own in topology.cores.items()}
+    nodes = [topology.gpu_nodes.get(each) if gpu.pin_to_node else None for each in gpu_ids]
     for number, gpu_id in enumerate(gpu_ids):
         environment = {**_threads(1), "CUDA_VISIBLE_DEVICES": gpu_id, **gpu.environment}
         staging = max(min(gpu.staging_threads, cores // len(gpu_ids)), 1)
         share = gpu.memory_share / gpu_ids.count(gpu_id)
-        specs.append(
-            WorkerSpec(f"gpu{number}", "gpu", gpu.tasks_at_once, share, staging, environment)
-        )
+        spec = WorkerSpec(f"gpu{number}", "gpu", gpu.tasks_at_once, share, staging, environment)
+        if (node := nodes[number]) is not None and (near := topology.cores.get(node)):
+            fitting = max(len(near) // nodes.count(node), 1)
+            spec = replace(spec, cores=near, staging_threads=min(staging, fitting))
+            spare[node] -= gpu.cores_per_worker
+        specs.append(spec)
     left = max(cores - gpu.cores_per_worker * len(gpu_ids), 1)
     workers = math.ceil(left / cpu.cores_per_worker) if cpu_workers is None else cpu_workers
     for number in range(count(workers, "cpu_workers")):
@@ -93,7 +106,12 @@ def lay_out(
             **cpu.environment,
         }
         share = cpu.memory_share / workers / cpu.tasks_at_once
-        specs.append(WorkerSpec(f"cpu{number}", "cpu", cpu.tasks_at_once, share, 1, environment))
+        spec = WorkerSpec(f"cpu{number}", "cpu", cpu.tasks_at_once, share, 1, environment)
+        emptiest = max(spare, key=spare.__getitem__, default=-1)
+        if cpu.pin_to_node and spare.get(emptiest, 0) >= own > 0:
+            spec = replace(spec, cores=topology.cores[emptiest])
+            spare[emptiest] -= own
+        specs.append(spec)
     return specs
 
 
@@ -129,6 +147,10 @@ def _setting(key: str, text: object, name: str) -> object:
         if not 0 < number <= 1:
             raise InputError(f"{name} must be above 0 and at most 1, not {text!r}")
         return number
+    if key == "pin_to_node":
+        if (word := str(text).lower()) not in ("true", "false", "yes", "no", "on", "off"):
+            raise InputError(f"{name} must be true or false, not {text!r}")
+        return word in ("true", "yes", "on")
     if key == "environment":
         variables = text or {}
         if not isinstance(variables, dict) or not all(
