@@ -31,6 +31,8 @@ class Resident:
     """
 
     _lock = threading.Lock()
+    _is_on_disk = False
+    """Whether the host's copy is mapped from a file."""
 
     def __init__(self, home: str, array: Any) -> None:
         self.shape: Shape = array.shape
@@ -105,9 +107,21 @@ class Resident:
 
     def _leave(self, gpu: str) -> None:
         """A call that is using the copy there keeps it until it ends."""
-        self._on(HOST)
+        host = self._on(HOST)
         with self._lock:
-            self._hold({home: each for home, each in self._copies.items() if home != gpu})
+            self._hold({HOST: host} | {at: x for at, x in self._copies.items() if at != gpu})
+
+    def _wait_in(self, mapped: Array) -> None:
+        """This copy on disk takes the place of any in host memory."""
+        with self._lock:
+            self._hold(self._copies | {HOST: mapped})
+            self._is_on_disk = True
+
+    def _forget_host(self) -> None:
+        with self._lock:
+            if others := {home: each for home, each in self._copies.items() if home != HOST}:
+                self._hold(others)
+                self._is_on_disk = False
 
     def _hold(self, copies: dict[str, Any]) -> None:
         """The dictionary is replaced, never changed, so that readers need no lock."""

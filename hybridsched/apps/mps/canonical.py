@@ -1,6 +1,5 @@
 """The legs that a chain of tensors must have, and its canonical form."""
 
-import itertools
 import math
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -10,19 +9,24 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
-from hybridsched.apps.mps.devices import Devices, bond_work
+from hybridsched.apps.mps.devices import Devices, Need, bond_work
 from hybridsched.apps.mps.sites import Array
 from hybridsched.errors import InputError
 
-_ROOM = 20  # a site's work needs a few times its tensor, which may take half of what is free
+_COPIES, _WORKSPACE_COPIES = 8, 2  # of a site's tensor
 
 
 def canonical_form(
-    tensors: Sequence[hs.BlockTensor], device: str = "auto", memory_limit: int | str | None = None
+    tensors: Sequence[hs.BlockTensor],
+    device: str = "auto",
+    memory_limit: int | str | None = None,
+    keeper: hs.Loop | None = None,
 ) -> tuple[list[hs.BlockTensor], list[Array]]:
     """Right-canonical tensors and Schmidt values of the same state, normalised, with its phase."""
     chain = check_chain(tensors)
-    devices = Devices("canonical form", device, memory_limit, 8 * len(chain))
+    devices = Devices(
+        hs.Loop("canonical form", device, 8 * len(chain)), device, memory_limit, keeper
+    )
     works = [bond_work(tensor.legs[0], tensor.shape[1]) for tensor in chain]
     isometries: list[hs.BlockTensor] = []
     result: list[hs.BlockTensor] = []
@@ -37,17 +41,22 @@ def canonical_form(
         rest, values, isometry, _ = devices.compress(centre, 1, normalise=True)
         return devices.contract("asb,bc->asc", isometries[-1], rest), values, isometry
 
-    def idle() -> Iterator[hs.BlockTensor]:
-        return itertools.chain(chain, isometries, result)
+    def need(taken: int, other: hs.BlockTensor) -> Need:
+        def idle() -> Iterator[hs.BlockTensor]:
+            order = *chain[:taken], *result, *isometries, *chain[:taken:-1]
+            yield from (each for each in order if each is not other)
+
+        nbytes = max(centre.nbytes, other.nbytes)
+        return Need((centre, other), idle, _COPIES * nbytes, _WORKSPACE_COPIES * nbytes)
 
     with devices.step(sum(works) / len(works)):
         for i in range(1, len(chain)):
-            isometry, centre = devices.with_room(
-                _ROOM * centre.nbytes, idle, partial(rightwards, i)
-            )
+            isometry, centre = devices.with_room(need(i, chain[i]), partial(rightwards, i))
             isometries.append(isometry)
         while isometries:
-            centre, values, isometry = devices.with_room(_ROOM * centre.nbytes, idle, leftwards)
+            centre, values, isometry = devices.with_room(
+                need(len(chain), isometries[-1]), leftwards
+            )
             isometries.pop()
             result.append(isometry)
             schmidt.append(values)

@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -24,15 +24,37 @@ class Run:
     converged: bool | None
     records: list[Any]
     """What the callback left there, also before a resume."""
+    spilt_bytes: Mapping[str, int] = field(default_factory=dict)
+    """Copied for want of room: from a GPU to the "host", and to "disk"."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """What some work asks of its device."""
+
+    tensors: Sequence[Any]
+    idle: Callable[[], Iterable[Any]]
+    """All the others, with those that are needed last first."""
+    nbytes: int
+    """Of the new tensors that it holds at one time."""
+    workspace_bytes: int
+    """With less, its calls are cut into pieces."""
 
 
 class Devices:
-    """Runs a step's calls on its side, and keeps the run's times."""
+    """Runs a step's calls on its side, and keeps the run's times.
 
-    def __init__(self, name: str, device: str, memory_limit: Any, calls: float) -> None:
+    `memory_limit` is for each call, unless there is a `keeper`: a loop whose limits hold for
+    tensors and calls together.
+    """
+
+    def __init__(
+        self, loop: hs.Loop, device: str, memory_limit: Any, keeper: hs.Loop | None = None
+    ) -> None:
         self._start, self._steps = perf_counter(), {"cpu": 0, "gpu": 0}
-        self._loop = hs.Loop(name, device, calls)
+        self._loop = loop
         self.device, self.memory_limit = device, memory_limit
+        self.keeper, self._call_limit = keeper, memory_limit
         self.side = "gpu" if device == "gpu" else "cpu"
         self._shares = False
 
@@ -44,33 +66,34 @@ class Devices:
             yield
             self._steps[self.side] += parts
 
-    def with_room(
-        self, nbytes: int, idle: Callable[[], Iterable[Any]], work: Callable[[], Result]
-    ) -> Result:
+    def with_room(self, need: Need, work: Callable[[], Result]) -> Result:
         """Free memory may be in fragments, so work that finds none is done again with all of it.
 
         If the device is ours to choose, the cores then take the rest of the step.
         """
-        for wanted in (nbytes, math.inf) if self.side == "gpu" else ():
-            self._loop.make_room(wanted, idle())
+        ample = 2 * (need.nbytes + need.workspace_bytes)
+        for wanted in (ample, math.inf) if self.side == "gpu" else ():
+            self._loop.make_room(wanted, need.idle())
             try:
+                self._arrange(need)
                 return work()
             except hs.MemoryLimitError:
                 if wanted == math.inf and self.device == "gpu":
                     raise
         self.side = "cpu"
+        self._arrange(need)
         return work()
 
     def contract(self, equation: str, *operands: hs.BlockTensor) -> Any:
         """From left to right."""
         return hs.contract(
-            equation, *operands, optimize="none", device=self.side, memory_limit=self.memory_limit
+            equation, *operands, optimize="none", device=self.side, memory_limit=self._call_limit
         )
 
     def compress(self, *arguments: Any, **keywords: Any) -> Any:
         """Beside a GPU, the cores may take the blocks that suit them."""
         device = "auto" if self._shares and self.side == "gpu" else self.side
-        return hs.compress(*arguments, **keywords, device=device, memory_limit=self.memory_limit)
+        return hs.compress(*arguments, **keywords, device=device, memory_limit=self._call_limit)
 
     def record(self, converged: bool | None, records: list[Any]) -> Run:
         spent = self._loop.seconds
@@ -79,7 +102,12 @@ class Devices:
             "truncation": spent["factorisation"],
         }
         seconds["python"] = perf_counter() - self._start - sum(seconds.values())
-        return Run(seconds, dict(self._steps), converged, records)
+        return Run(seconds, dict(self._steps), converged, records, self._loop.spilt_bytes)
+
+    def _arrange(self, need: Need) -> None:
+        if self.keeper is not None:
+            sizes = need.nbytes, need.workspace_bytes
+            self._call_limit = self.keeper.arrange(need.tensors, need.idle(), *sizes, self.side)
 
 
 def bond_work(leg: hs.Leg, states: int) -> float:

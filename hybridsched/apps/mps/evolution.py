@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+import hybridsched as hs
 from hybridsched.apps.mps.checkpoints import Checkpoint, Notes
-from hybridsched.apps.mps.devices import Devices, Run, bond_work
+from hybridsched.apps.mps.devices import Devices, Need, Run, bond_work
 from hybridsched.apps.mps.gates import ORDERS, gates_for, layer_shares
 from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.apps.mps.model import Model
@@ -90,7 +91,8 @@ def tebd(
     settings = _checked(arguments)
     shares, dt, t = layer_shares(order), settings.dt, settings.t
     layers = (len(shares) - 1) * _count(t, dt)
-    devices = Devices("cooling" if imaginary else "tebd", device, memory_limit, 4 * layers)
+    loop = hs.Loop("cooling" if imaginary else "tebd", device, 4 * layers)
+    devices = Devices(loop, device, memory_limit)
     shared = {key: value for key, value in vars(settings).items() if key != "t"}
     file = Checkpoint(checkpoint, checkpoint_s, model, state, {"method": "tebd", **shared})
     working, notes = file.read(_FIELDS) or (state, {})
@@ -209,7 +211,7 @@ class _Evolver:
             )
 
         with devices.step(bond_work(bonds, self._states) + _SECTOR_WORK * len(bonds.sizes)):
-            left, values, right, discarded = devices.with_room(0, tuple, update)
+            left, values, right, discarded = devices.with_room(Need((), tuple, 0, 0), update)
         if len(np.unique(right.legs[0].charges[:, 0])) < stack.ring.count // 2:
             raise InputError(f"a step of {settings.dt:g} leaves nothing of the state; shorten dt")
         tensors, schmidt = (left, right), (stack.schmidt[parity], values)

@@ -61,6 +61,7 @@ def dmrg(
     checkpoint_s: float = 60.0,
     device: str = "auto",
     memory_limit: int | str | None = None,
+    host_limit: int | str | None = None,
     cluster: Any = None,
 ) -> tuple[float, State]:
     """The lowest energy among states with the charge of `state`, and the state that has it.
@@ -68,7 +69,10 @@ def dmrg(
     `max_bond` and `noise` may list a value for each sweep, of which the last repeats. A single
     `max_bond` is reached by doubling. Sweeps end once both lists have, and a sweep has changed the
     energy by at most the share `tolerance`, and no bond's entropy by more than any
-    `entropy_tolerance`. `lanczos_steps` fixes each update's products. The rest is as in `tebd`.
+    `entropy_tolerance`. `lanczos_steps` fixes each update's products.
+
+    `memory_limit` bounds the state, the environments and the work together on each device. What is
+    needed last waits in host memory and, beyond `host_limit`, on disk. The rest is as in `tebd`.
     """
     arguments = dict(locals())
     if arguments.pop("cluster") is not None:
@@ -76,7 +80,9 @@ def dmrg(
             on_cluster(cluster, dmrg, arguments, *estimate(arguments)), progress, "DMRG"
         )
     schedule, updates = checked_schedule(arguments), 2 * len(model) - 3
-    devices = Devices("dmrg", device, memory_limit, _CALLS * updates * schedule.likely_sweeps)
+    calls = _CALLS * updates * schedule.likely_sweeps
+    loop = hs.Loop("dmrg", device, calls, memory_limit=memory_limit, host_limit=host_limit)
+    devices = Devices(loop, device, memory_limit, keeper=loop)
     shared = {name: getattr(schedule, name) for name in ("max_bond", "cutoff", "noise")}
     file = Checkpoint(checkpoint, checkpoint_s, model, state, {"method": "dmrg", **shared})
     working, notes = file.read(_FIELDS) or (state, {key: [] for key in _FIELDS})
@@ -125,6 +131,9 @@ def dmrg(
 def estimate(arguments: dict[str, Any]) -> tuple[float, float]:
     """Checks all of `dmrg`'s arguments, and gives a run's multiply-adds and seconds in Python."""
     schedule, model = checked_schedule(arguments), arguments["model"]
+    hs.Loop(
+        "dmrg", "cpu", memory_limit=arguments["memory_limit"], host_limit=arguments["host_limit"]
+    )
     updates = 2 * len(model) * schedule.likely_sweeps
     side = min(schedule.last_bond, 4 ** min(len(model) // 2, 10)) * model.sites[0].dimension
     return 20.0 * updates * side**3, updates * _UPDATE_S

@@ -33,7 +33,7 @@ class RoughState(State):
         devices: Devices,
     ) -> None:
         self._describe(sites, time, discarded, run)
-        self.rough, self._where = rough, (devices.device, devices.memory_limit)
+        self.rough, self._where = rough, (devices.device, devices.memory_limit, devices.keeper)
 
     @property
     def tensors(self) -> Sequence[hs.BlockTensor]:

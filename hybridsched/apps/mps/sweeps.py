@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
-from hybridsched.apps.mps.devices import Devices, bond_work
+from hybridsched.apps.mps.devices import Devices, Need, bond_work
+from hybridsched.apps.mps.sizes import growth_bytes, update_bytes
 
 # Environments are [bra, channel, ket], and operators [channel, out, in, channel].
 _PRODUCT = "astc,pwa,wusx,xvty,qyc->puvq"
 _GROW = {True: "pwa,asb,wusx,puq->qxb", False: "qxb,asb,wusx,puq->pwa"}
 _JOIN = "asb,btc->astc"
-_SPARE_COPIES = 8  # of a pair's tensor, for its truncation
 
 
 @dataclass(frozen=True)
@@ -67,39 +67,47 @@ class Sweeper:
             work = sum(map(self._work, range(count - 1))) / (count - 1)
             with devices.step(work, len(sites)):
                 while self._lacking > 1:
-                    self._at(self._lacking, plan, partial(self._grow, self._lacking, False))
+                    self._environments[self._lacking] = self._grown(self._lacking, False)
                     self._lacking -= 1
                 for site in sites:
                     update = partial(self._update, site, rightwards, plan)
-                    weights, dropped = self._at(site, plan, update)
-                    self._at(site, plan, partial(self._grow, site + 1 - rightwards, rightwards))
+                    weights, dropped = devices.with_room(self._need(site, rightwards, plan), update)
+                    self._environments[site + 1] = self._grown(site + 1 - rightwards, rightwards)
                     discarded, entropy[site] = max(discarded, dropped), -weights @ np.log(weights)
                     on_update(done := done + 1)
         whole = self._grown(0, False).to_dense()
         return Outcome(float(whole[0, 0, 0].real), discarded, list(map(float, entropy)))
 
-    def _at(self, site: int, plan: Plan, work: Callable[[], Any]) -> Any:
-        """Twice what an update allocates should be free. What lies farthest off may leave."""
+    def _need(self, site: int, rightwards: bool, plan: Plan) -> Need:
+        tensors, operators = self.tensors[site : site + 2], self._operators[site : site + 2]
+        needed = *tensors, *operators, self._environments[site], self._environments[site + 2]
+        is_strict = self._devices.memory_limit is not None
+        sizes = update_bytes(tensors, operators, plan.lanczos_steps, plan.noise > 0, is_strict)
+        return Need(needed, partial(self._idle, site, rightwards, needed), *sizes)
 
-        def idle() -> Iterator[Any]:
-            for other in sorted(range(len(self.tensors)), key=lambda i: -abs(i - site - 0.5))[:-3]:
-                yield from (self._environments[other], self.tensors[other])
-
-        tensor, channels = self.tensors[site], self._operators[site].shape[3]
-        copies = (4 if plan.noise else 2) * channels + plan.lanczos_steps + _SPARE_COPIES
-        return self._devices.with_room(2 * copies * tensor.shape[1] * tensor.nbytes, idle, work)
+    def _idle(self, site: int, rightwards: bool, needed: Sequence[Any]) -> Iterator[Any]:
+        """What the sweep has passed is needed only on its way back, after all that lies ahead."""
+        before, after = range(site + 1), range(len(self.tensors) - 1, site, -1)
+        used = set(map(id, needed))
+        for other in (*before, *after) if rightwards else (*after, *before):
+            bond = other + (other > site)
+            held = self._environments[bond], self.tensors[other], self._operators[other]
+            yield from (each for each in held if id(each) not in used)
+        if id(between := self._environments[site + 1]) not in used:
+            yield between
 
     def _work(self, site: int) -> float:
         tensor = self.tensors[site]
         return bond_work(tensor.legs[2], tensor.shape[1]) * self._operators[site].shape[3]
 
-    def _grow(self, site: int, rightwards: bool) -> None:
-        self._environments[site + rightwards] = self._grown(site, rightwards)
-
     def _grown(self, site: int, rightwards: bool) -> hs.BlockTensor:
         before, tensor = self._environments[site + 1 - rightwards], self.tensors[site]
-        operands = before, tensor, self._operators[site], tensor.conj()
-        return self._devices.contract(_GROW[rightwards], *operands)
+        needed = before, tensor, self._operators[site]
+        sizes = growth_bytes(tensor, self._operators[site], rightwards)
+        return self._devices.with_room(
+            Need(needed, partial(self._idle, site, rightwards, needed), *sizes),
+            lambda: self._devices.contract(_GROW[rightwards], *needed, tensor.conj()),
+        )
 
     def _update(self, site: int, rightwards: bool, plan: Plan) -> tuple[Any, float]:
         """Gives the bond's weights, and the weight dropped."""

@@ -121,6 +121,12 @@ def dmrg(
     checkpoint_s: CheckpointEvery = 60.0,
     device: Device = "auto",
     memory_limit: Limit = None,
+    host_limit: Annotated[
+        str | None,
+        typer.Option(
+            help="Host memory, beyond which tensors wait on disk; by default --memory-limit."
+        ),
+    ] = None,
     scheduler: Scheduler = None,
     in_process: InProcess = False,
     cpu_workers: CpuWorkers = None,
@@ -138,6 +144,6 @@ def dmrg(
         cases.build(model, values, conserve, state),
         {**settings, "noise": schedule, "lanczos_steps": lanczos_steps},
         observe or ["Sz"],
-        running.Place(device, memory_limit, scheduler, in_process, cpu_workers, gpus),
+        running.Place(device, memory_limit, scheduler, in_process, cpu_workers, gpus, host_limit),
         outputs.Outputs(out, plot, save, checkpoint, checkpoint_s, json),
     )

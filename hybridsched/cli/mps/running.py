@@ -31,6 +31,7 @@ class Place:
     in_process: bool
     cpu_workers: int | None
     gpus: int | None
+    host_limit: str | None = None
 
     def __post_init__(self) -> None:
         parse_options(None, "auto", self.device, self.memory_limit)
@@ -46,6 +47,8 @@ class Place:
     def run(self, function: Callable[..., Any], runs: list[dict[str, Any]]) -> list[Any]:
         """For each run its result or its error, unless all fail."""
         common: dict[str, Any] = {"device": self.device, "memory_limit": self.memory_limit}
+        if self.host_limit is not None:
+            common["host_limit"] = self.host_limit
         common["progress"] = sys.stderr.isatty()
         asked = self.scheduler or self.cpu_workers is not None or self.gpus is not None
         if len(runs) == 1 and not asked:

@@ -31,6 +31,7 @@ def as_record(results: Sequence[Result], settings: Mapping[str, Any]) -> dict[st
             "parameters": {**each.case.parameters, **settings},
             "error": each.error and str(each.error),
             "seconds": each.state and each.state.run and dict(each.state.run.seconds),
+            "spilt_bytes": each.state and each.state.run and dict(each.state.run.spilt_bytes),
             "rows": list(each.rows),
             **({} if each.sweeps is None else {"sweeps": list(each.sweeps)}),
         }

@@ -19,7 +19,7 @@ from hybridsched.runtime.blocks.tensor import BlockTensor
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.meter import metered
 
-_FIRST_ROOM = 20
+_FIRST_ROOM = 48  # growing holds the vectors twice, so most runs should never have to
 _ROUNDINGS = 8  # no residual is worth asking for below this many
 _EXHAUSTED = 0.01  # of a rounding: a product that adds less has met an invariant subspace
 
@@ -117,7 +117,9 @@ class _Basis:
         size, old = self._rows.shape[1], Resident(self._home, self._rows[: self._count])
         room = min(max(2 * self._count, _FIRST_ROOM), self._most)
         self._home, self._rows = home, flat.empty(home, room * size, dtype).reshape(room, size)
-        if self._count:
+        if self._count and home != HOST and old.devices == (HOST,):
+            this_machine().gpu(home).upload(flat.array_in(old, HOST), self._rows[: self._count])
+        elif self._count:
             rows = flat.array_in(old, home)
             with flat.computing(home):
                 self._rows[: self._count] = rows
