@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Named tests run in one process, as do those that may measure or fill a GPU's memory."""
+    if config.args_source is pytest.Config.ArgsSource.ARGS or find_spec("cupy"):
+        return 0
+    # One BLAS thread each would leave the threaded kernels untested; idle ones sleep instead.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    return 2
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -179,10 +179,9 @@ def lattice(side, bond):
 
 def test_a_tight_budget_reshapes_the_path():
     options = {"device": "cpu", "memory_limit": "1MiB"}
-    fitted = hs.plan(*lattice(10, 4), **options)
-    unfitted = hs.plan(
-        *lattice(10, 4), optimize=hs.plan(*lattice(10, 4), device="cpu").path, **options
-    )
+    fitted = hs.plan(*lattice(10, 4), optimize="search:2s", **options)
+    free = hs.plan(*lattice(10, 4), optimize="search:1s", device="cpu")
+    unfitted = hs.plan(*lattice(10, 4), optimize=free.path, **options)
     assert fitted.peak_bytes <= 2**20 and 10 * fitted.predicted_s < unfitted.predicted_s
 
 
