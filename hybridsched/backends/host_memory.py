@@ -90,6 +90,10 @@ class HostPool:
     def idle_bytes(self) -> int:
         return sum(block.memory.nbytes for block in (*self._idle, *self._returned.copy()))
 
+    def shrink(self, capacity_bytes: int) -> None:
+        """Blocks that are idle now leave as they would have."""
+        self._capacity_bytes = min(self._capacity_bytes, capacity_bytes)
+
     def empty(self, shape: Shape, dtype: DType, pin: Pin | None = None) -> Array:
         if math.prod(shape) * dtype.itemsize < POOLED_BYTES:
             return np.empty(shape, dtype)

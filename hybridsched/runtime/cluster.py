@@ -15,7 +15,7 @@ from typing import Any, Self
 import dask.config
 import numpy as np
 from distributed import Client, LocalCluster
-from distributed.utils import thread_state
+from distributed.utils import thread_state  # type: ignore[attr-defined]
 
 from hybridsched.backends import host_memory
 from hybridsched.backends.host_memory import HostPool
@@ -23,6 +23,7 @@ from hybridsched.errors import ClusterError, DeviceError, InputError
 from hybridsched.model.dtypes import numeric_dtype
 from hybridsched.model.subscripts import split_arguments
 from hybridsched.runtime import functions, roster
+from hybridsched.runtime.adoption import Recruiter
 from hybridsched.runtime.arrays import Blocked, as_operand, on_host
 from hybridsched.runtime.functions import Sent
 from hybridsched.runtime.jobs.conductor import Conductor
@@ -30,7 +31,7 @@ from hybridsched.runtime.jobs.dispatch import Facilities
 from hybridsched.runtime.jobs.job import Job
 from hybridsched.runtime.jobs.submission import Submission
 from hybridsched.runtime.jobs.supplies import ClusterResident, lease_shared
-from hybridsched.runtime.launcher import Workers
+from hybridsched.runtime.launcher import Workers, check_protocol
 from hybridsched.runtime.lazy.local import outs_for
 from hybridsched.runtime.lazy.planner import Wanted
 from hybridsched.runtime.lazy.products import roots_of
@@ -59,6 +60,7 @@ class Connection:
             self.client: Client = Client(address, timeout=timeout) if self._owns_client else address
         except (OSError, TypeError, ValueError) as error:
             raise ClusterError(f"no scheduler answers at {address}: {error}") from None
+        self._recruiter = Recruiter(self.client)
         self._facilities = Facilities(
             self.client,
             HostPool(this_machine().total_bytes // 4, SharedBlock),
@@ -199,18 +201,17 @@ class Connection:
             raise ClusterError(f"the connection to {self.address} is closed")
 
     def _everyone(self) -> list[roster.Member]:
-        return roster.members(self.client.scheduler_info(n_workers=-1)["workers"])
+        return self._recruiter.present()
 
     def _members(self, device: str) -> tuple[list[roster.Member], dict[str, str]]:
         self._check_open()
-        if not (everyone := self._everyone()):
-            raise ClusterError(f"no worker has joined; run `hybridsched worker {self.address}`")
-        absent = {}
+        everyone, absent = self._recruiter.usable(), {}
+        problem = self._gpu_problem or self._recruiter.gpu_problem
         for kind in ("cpu", "gpu"):
             if device not in ("auto", kind):
                 absent[kind] = f"device={device!r} was asked for"
             elif all(each.device.kind != kind for each in everyone):
-                why = f": {self._gpu_problem}" if kind == "gpu" and self._gpu_problem else ""
+                why = f": {problem}" if kind == "gpu" and problem else ""
                 absent[kind] = f"the cluster has no {kind.upper()} worker{why}"
         if device in absent:
             raise DeviceError(absent[device])
@@ -223,6 +224,7 @@ class Cluster(Connection):
     By default there is a worker for each GPU, and CPU workers for the other cores. `gpus` is a
     count or a list of positions. `profiles` is a folder with `cpu.yaml` or `gpu.yaml`. Dask runs
     any code that a client sends, so give a `host` other than the default only on a trusted network.
+    The `protocol` is "tcp" or, with Dask's UCX package, "ucx".
     """
 
     def __init__(
@@ -234,7 +236,9 @@ class Cluster(Connection):
         port: int = 0,
         dashboard_port: int | None = None,
         profiles: str | os.PathLike[str] | None = None,
+        protocol: str = "tcp",
     ) -> None:
+        check_protocol(protocol)
         self._workers = Workers(cpu_workers, gpus, profiles)
         for name, number in (("port", port), ("dashboard_port", dashboard_port or 0)):
             if count(number, name) > 65535:
@@ -246,7 +250,7 @@ class Cluster(Connection):
                 self._scheduler = LocalCluster(
                     n_workers=0,
                     host=host,
-                    protocol="tcp",
+                    protocol=protocol,
                     scheduler_port=port,
                     dashboard_address=f"{host}:{dashboard_port}",
                     silence_logs=logging.ERROR,
@@ -269,7 +273,10 @@ class Cluster(Connection):
 
 
 def connect(address: Any, timeout: float = 10.0) -> Connection:
-    """Use a running cluster: an address like 'tcp://127.0.0.1:8786', a Dask cluster or a client."""
+    """Use a running cluster: an address like 'tcp://127.0.0.1:8786', a Dask cluster or a client.
+
+    Plain Dask workers become devices too, if they have hybridsched installed.
+    """
     return Connection(address, timeout)
 
 

@@ -150,13 +150,14 @@ class Sent:
         self._lease: Lease | None = None
         self._future: Future[Returned] | None = None
         self._returned: tuple[str, float, float] | None = None
-        self._sent_s = time.time()
+        self._sent_s, self._worker = time.time(), ""
 
     def start(self, member: Member, all_local: bool, topic: str) -> None:
         """The restriction is loose, or the function of a dead worker would wait for ever."""
         facilities, parcel, self._parcel = self._facilities, self._parcel, None
         assert parcel is not None
         pickled: Array | SharedArray = parcel.pickled
+        self._worker = member.worker
         if all_local and parcel.pickled.nbytes > _INLINE_BYTES:
             self._lease = lease_shared(facilities.pool, parcel.pickled.shape, parcel.pickled.dtype)
             np.asarray(self._lease)[...] = parcel.pickled
@@ -196,7 +197,9 @@ class Sent:
         assert self._returned is not None
         (worker, start_s, end_s), schedule = self._returned, self._schedule
         route, name = schedule.routes[0], schedule.graph.tasks[0].name
-        if worker != route.device.name:
+        if worker == self._worker:
+            worker = route.device.name
+        else:
             rejected = {x: why for x, why in route.rejected.items() if x != worker}
             rejected[route.device.name] = "it left the cluster before the task ended"
             route = replace(route, device=replace(route.device, name=worker), rejected=rejected)

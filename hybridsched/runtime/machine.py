@@ -52,6 +52,13 @@ class Machine:
                 self._found = self._find_gpus()
             return self._found
 
+    def keep_to(self, gpu: str | None, problem: str, host_bytes: int | None) -> None:
+        """For a worker that sees more than it was given. `problem` is why it has no GPU."""
+        with self._lock:
+            self._found = ((gpu,), None) if gpu else ((), problem)
+            self.total_bytes = min(self.total_bytes, host_bytes or self.total_bytes)
+            self.pool.shrink(self.total_bytes // 4)
+
     @property
     def has_looked_for_gpus(self) -> bool:
         """Looking starts CUDA, which takes about a second."""

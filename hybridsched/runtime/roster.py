@@ -2,58 +2,85 @@
 
 import functools
 import json
-from collections.abc import Mapping
+import socket
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hybridsched.cost.links import peer_bytes_per_s
 from hybridsched.cost.profile import Device, Profile
 from hybridsched.cost.records import profile_from_record, profile_to_record
-from hybridsched.runtime import shared
+from hybridsched.runtime import hardware, shared
 
 KEY = "hybridsched"
 
 SCHEDULER_S = 0.002  # what Dask's scheduler spends on a task
-_DISPATCH_S = 0.005  # half of Dask's round trip
-_NETWORK_BYTES_PER_S = 1.7e9  # Dask's TCP between two processes; a real network is no faster
+DISPATCH_S = 0.005  # half of Dask's round trip
+NETWORK_BYTES_PER_S = 1.7e9  # Dask's TCP between two processes; a real network is no faster
 
 
 @dataclass(frozen=True)
 class Member:
     address: str
     device: Device
+    worker: str = ""
+    """Dask's name for the worker, which may be several devices."""
 
     @property
     def is_local(self) -> bool:
         return self.device.remote_bytes_per_s is None
 
 
+def offer(profile: Profile, memory_bytes: int) -> dict[str, Any]:
+    """Of one device."""
+    return {"profile": json.dumps(profile_to_record(profile)), "memory_bytes": memory_bytes}
+
+
 def introduction(profile: Profile, memory_bytes: int) -> dict[str, Any]:
-    return {
-        "profile": json.dumps(profile_to_record(profile)),
-        "memory_bytes": memory_bytes,
-        "memory_domain": shared.domain(),
-    }
+    """Of a worker of ours, which is one device."""
+    gpu = gpu_identities()[0] if profile.kind == "gpu" else None
+    return {**offer(profile, memory_bytes), "memory_domain": shared.domain(), "gpu": gpu}
+
+
+def plain_introduction(offers: Sequence[dict[str, Any]], problem: str | None) -> dict[str, Any]:
+    """Of an adopted worker; `problem` is why it has no GPU."""
+    return {"devices": list(offers), "memory_domain": shared.domain(), "gpu_problem": problem}
+
+
+def gpu_identities() -> list[str]:
+    """Of the visible GPUs. Batch jobs and containers number theirs from 0, so UUIDs are used."""
+    ids = hardware.find_gpus().ids
+    return [_uuid(each) if each.isdecimal() else each for each in ids]
 
 
 def members(workers: Mapping[str, Mapping[str, Any]]) -> list[Member]:
-    """Our running workers among the scheduler's, by name."""
+    """The devices of the running workers that have introduced themselves, by name."""
     found = []
     for address, worker in workers.items():
-        said = worker.get(KEY)
-        if said and worker["status"] == "running" and (profile := _profile(said["profile"])):
-            host = "" if said["memory_domain"] == shared.domain() else said["memory_domain"]
-            device = Device(
-                name=str(worker["name"]),
-                profile=profile,
-                memory_bytes=said["memory_bytes"],
-                dispatch_s=_DISPATCH_S,
-                remote_bytes_per_s=_NETWORK_BYTES_PER_S if host else None,
-                host=host,
-                peer_bytes_per_s=peer_bytes_per_s(profile),
-            )
-            found.append(Member(address, device))
+        if not (said := worker.get(KEY)) or worker["status"] != "running":
+            continue
+        host = "" if said["memory_domain"] == shared.domain() else said["memory_domain"]
+        name, offers = str(worker["name"]), said.get("devices", [said])
+        for number, offered in enumerate(offers):
+            if profile := _profile(offered["profile"]):
+                thread = f".{number}" * (len(offers) > 1)
+                device = Device(
+                    name=f"{profile.kind}-{name}{thread}" if "devices" in said else name,
+                    profile=profile,
+                    memory_bytes=offered["memory_bytes"],
+                    dispatch_s=DISPATCH_S,
+                    remote_bytes_per_s=NETWORK_BYTES_PER_S if host else None,
+                    host=host,
+                    peer_bytes_per_s=peer_bytes_per_s(profile),
+                )
+                found.append(Member(address, device, name))
     return sorted(found, key=lambda member: member.device.name)
+
+
+def gpu_problem(workers: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """Why an adopted worker has no GPU; a failure of CUDA before any other reason."""
+    problems = filter(None, (each.get(KEY, {}).get("gpu_problem") for each in workers.values()))
+    return min(problems, key=lambda each: not each.startswith("CUDA failed"), default=None)
 
 
 def within_limit(device: Device, limit: int | None) -> Device:
@@ -64,3 +91,16 @@ def within_limit(device: Device, limit: int | None) -> Device:
 def _profile(text: str) -> Profile | None:
     """Like workers get one object, and so share their routines."""
     return profile_from_record(json.loads(text))
+
+
+def _uuid(index: str) -> str:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(int(index))))
+        finally:
+            pynvml.nvmlShutdown()
+    except (pynvml.NVMLError, AttributeError):
+        return f"{socket.gethostname()} {index}"

@@ -23,7 +23,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.routine import Region, part_of
 from hybridsched.planning.chain import Chain
-from hybridsched.runtime import shared
+from hybridsched.runtime import plain_worker, shared
 from hybridsched.runtime.arrays import Resident
 from hybridsched.runtime.jobs.shelf import Shelf
 from hybridsched.runtime.jobs.station import Station, own_on_host
@@ -72,10 +72,12 @@ def _with_known_routines(operation: Operation) -> Operation:
 def _station(worker: Worker, ticket: Ticket) -> Station:
     with _lock:
         if (station := _stations.get((ticket.job, ticket.device))) is None:
-            machine = this_machine()
-            local = CPU if ticket.kind == "cpu" else machine.require_gpus()[0]
+            machine, share = this_machine(), plain_worker.shares.get(worker.address)
+            taken = share.gpu if share else None
+            local = CPU if ticket.kind == "cpu" else taken or machine.require_gpus()[0]
             pin = None if local == CPU else machine.gpu(local).pin
             capacity_bytes = min(ticket.store_bytes, machine.free_bytes(CPU) // 4)
+            capacity_bytes = min(capacity_bytes, share.store_bytes) if share else capacity_bytes
             store = HostStore(capacity_bytes, functools.partial(_shared_array, pin=pin))
             station = Station(ticket.device, local, Shelf(store), _Workers(worker, ticket.job))
             _stations[ticket.job, ticket.device] = station
