@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from hybridsched.runtime.lazy.local import GraphPlan
     from hybridsched.runtime.loop import Loop
     from hybridsched.runtime.timeline import Timeline
+    from hybridsched.simulation import simulate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "qr",
     "save",
     "save_network",
+    "simulate",
     "svd",
     "to_symmray",
     "to_tenpy",
@@ -81,6 +83,7 @@ _MODULES = {
     **dict.fromkeys(("Lazy", "lazy"), "runtime.lazy.array"),
     "GraphPlan": "runtime.lazy.local",
     "Timeline": "runtime.timeline",
+    "simulate": "simulation",
     "Leg": "model.blocks.legs",
     "Loop": "runtime.loop",
     "Resident": "runtime.arrays",

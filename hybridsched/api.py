@@ -10,7 +10,7 @@ import numpy as np
 from hybridsched.errors import InputError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression
-from hybridsched.model.subscripts import split_arguments
+from hybridsched.model.subscripts import Subscripts, split_arguments
 from hybridsched.planning.tree import Tree, path_from_pairs
 from hybridsched.runtime.arrays import (
     as_operand,
@@ -231,10 +231,17 @@ class Plan:
         return _load_plan, (call.expression, call.options, call.tree, call.dtype)
 
 
-def make_plan(arguments: Sequence[Any], options: Options, reused: bool) -> Plan:
+def planned_operands(
+    arguments: Sequence[Any], options: Options
+) -> tuple[str | Subscripts, Sequence[Any]]:
+    """With a stand-in for each shape."""
     subscripts, values = split_arguments(arguments)
     dtype = np.dtype("float64") if options.dtype is None else options.dtype
-    operands = in_blocks(subscripts, [_planned(x, dtype, i) for i, x in enumerate(values)])
+    return subscripts, in_blocks(subscripts, [_planned(x, dtype, i) for i, x in enumerate(values)])
+
+
+def make_plan(arguments: Sequence[Any], options: Options, reused: bool) -> Plan:
+    subscripts, operands = planned_operands(arguments, options)
     call = make_call(subscripts, operands, None, options, reused, exact=True)
     return Plan(call, tuple(map(signature, operands)))
 

@@ -1,5 +1,6 @@
 """The `hybridsched` command."""
 
+import io
 import signal
 import sys
 
@@ -12,6 +13,8 @@ def main() -> None:
     from hybridsched.cli.commands import app
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="hybridsched")
     except HybridschedError as error:

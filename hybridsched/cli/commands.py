@@ -9,27 +9,20 @@ from typing import Annotated, Any
 import typer
 
 import hybridsched as hs
-from hybridsched.api import make_plan
-from hybridsched.cli import output, results
+from hybridsched.cli import machines, output, results
 from hybridsched.cli.mps.commands import dmrg, tebd
+from hybridsched.cli.networks import plan, run
 from hybridsched.cli.options import (
     CpuWorkers,
-    Device,
     Gpus,
-    InProcess,
     Json,
-    Limit,
-    Scheduler,
-    check_one_place,
-    embedded,
 )
-from hybridsched.cost.records import profile_to_record
 from hybridsched.errors import InputError
-from hybridsched.formats import load_network
+from hybridsched.formats.machine_file import check_machine_name, save_machine
 from hybridsched.model.units import format_bytes, format_seconds
 from hybridsched.runtime.machine import CPU, this_machine
-from hybridsched.runtime.report import Report, table
-from hybridsched.runtime.request import Options, parse_options
+from hybridsched.runtime.report import table
+from hybridsched.storage.files import reading
 
 app = typer.Typer(
     help="Contract tensor networks on whichever of CPU and GPU finishes first.",
@@ -39,74 +32,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-File = Annotated[Path, typer.Argument(help="A network file: .npz, .json or .yaml.")]
-Out = Annotated[Path | None, typer.Option(help="Save the result: .npy, or .npz for its blocks.")]
-Optimize = Annotated[str, typer.Option(help="auto, greedy, optimal or none.")]
-
-
-@app.command()
-def run(
-    file: File,
-    out: Out = None,
-    device: Device = "auto",
-    memory_limit: Limit = None,
-    optimize: Optimize = "auto",
-    scheduler: Scheduler = None,
-    in_process: InProcess = False,
-    cpu_workers: CpuWorkers = None,
-    gpus: Gpus = None,
-    json: Json = False,
-) -> None:
-    """Contract a network file, on an embedded cluster unless told otherwise."""
-    options = parse_options(None, optimize, device, memory_limit)
-    check_one_place(in_process, scheduler, cpu_workers, gpus)
-    if out is not None:
-        results.check_writable(out)
-    network = load_network(file)
-    if network.tensors is None:
-        raise InputError(f"{file} has sizes but no tensors, so it can only be planned")
-    if out is not None:
-        results.check_dense_fits(out, network)
-    link = None
-    if in_process:
-        with output.progress_bar() as update:
-            plan = make_plan(network.arguments(), options, reused=False)
-            update(0.0)
-            result = plan(*network.tensors, progress=update)
-        report = plan.report()
-    else:
-        with hs.connect(scheduler) if scheduler else embedded(device, cpu_workers, gpus) as cluster:
-            link = cluster.dashboard_link
-            output.note(f"dashboard: {link}")
-            result, report = _run_job(cluster, network.arguments(), options)
-    if out is not None:
-        results.save(out, result)
-    if json:
-        where = {"out": out and str(out), "dashboard_link": link}
-        output.print_json({"result": results.for_json(result), **where, **report.to_dict()})
-    else:
-        print(report, end="\n\n")
-        print(results.for_text(result))
-        if out is not None:
-            print(f"saved to {out}")
-
-
-@app.command()
-def plan(
-    file: File,
-    device: Device = "auto",
-    memory_limit: Limit = None,
-    optimize: Optimize = "auto",
-    json: Json = False,
-) -> None:
-    """Print the steps, routes, bytes and predicted time of a network file, and run nothing."""
-    options = parse_options(None, optimize, device, memory_limit)
-    with output.progress_bar():
-        planned = make_plan(load_network(file).arguments(), options, reused=False)
-    if json:
-        output.print_json({**planned.report().to_dict(), "path": planned.path})
-    else:
-        print(planned)
+app.command()(run)
+app.command()(plan)
 
 
 @app.command()
@@ -135,16 +62,27 @@ def devices(json: Json = False) -> None:
 
 
 @app.command()
-def calibrate(json: Json = False) -> None:
+def calibrate(
+    out: Annotated[
+        Path | None, typer.Option(help="Save a profile for plan --machine: .yaml or .json.")
+    ] = None,
+    json: Json = False,
+) -> None:
     """Measure this machine anew, and store the figures that routes are chosen by."""
+    if out is not None:
+        with reading(f"--out {out}"):
+            check_machine_name(out)
+        results.check_writable(out)
     machine, start = this_machine(), time.perf_counter()
     profiles = {name: machine.calibrate(name) for name in (CPU, *machine.gpus()[0])}
     seconds = time.perf_counter() - start
     paths = {name: machine.calibration_path(name) for name in profiles}
+    record = machines.own_record(profiles)
+    if out is not None:
+        save_machine(out, record)
     if json:
-        records = {name: profile_to_record(profile) for name, profile in profiles.items()}
         stored = {name: str(path) if path.exists() else None for name, path in paths.items()}
-        output.print_json({"seconds": seconds, "devices": records, "stored": stored})
+        output.print_json({"seconds": seconds, **record, "stored": stored})
         return
     rows = []
     for name, profile in profiles.items():
@@ -162,6 +100,8 @@ def calibrate(json: Json = False) -> None:
     folder = paths[CPU].parent
     kept = f"stored in {folder}" if paths[CPU].exists() else f"{folder} cannot be written"
     print(f"Measured in {format_seconds(seconds)}; {kept}")
+    if out is not None:
+        print(f"saved to {out}")
 
 
 @app.command()
@@ -193,19 +133,6 @@ def worker(
 
 app.command()(tebd)
 app.command()(dmrg)
-
-
-def _run_job(cluster: Any, arguments: list[Any], options: Options) -> tuple[Any, Report]:
-    with output.progress_bar() as update:
-        job = cluster.submit(
-            *arguments,
-            optimize=options.optimize,
-            device=options.device,
-            memory_limit=options.memory_limit,
-        )
-        while not job.wait(0.1):
-            update(job.progress)
-    return job.result(), job.report()
 
 
 def _cell(key: str, value: Any) -> object:

@@ -14,16 +14,29 @@ Scheduler = Annotated[str | None, typer.Option(help="A running cluster's address
 InProcess = Annotated[bool, typer.Option("--in-process", help="Start no cluster.")]
 CpuWorkers = Annotated[int | None, typer.Option(help="By default, enough for all cores.")]
 Gpus = Annotated[int | None, typer.Option(help="How many GPUs to use; by default all.")]
+Protocol = Annotated[str | None, typer.Option(help="Of the embedded cluster: tcp or ucx.")]
 
 
 def check_one_place(
-    in_process: bool, scheduler: str | None, cpu_workers: int | None, gpus: int | None
+    in_process: bool,
+    scheduler: str | None,
+    cpu_workers: int | None,
+    gpus: int | None,
+    protocol: str | None = None,
 ) -> None:
+    if protocol is not None:
+        from hybridsched.runtime.launcher import check_protocol
+
+        if in_process or scheduler:
+            raise InputError("--protocol is for an embedded cluster; an address names its own")
+        check_protocol(protocol)
     if in_process + bool(scheduler) + (cpu_workers is not None or gpus is not None) > 1:
         raise InputError("--in-process, --scheduler and the worker counts exclude each other")
 
 
-def embedded(device: str, cpu_workers: int | None, gpus: int | None) -> "hs.Cluster":
+def embedded(
+    device: str, cpu_workers: int | None, gpus: int | None, protocol: str | None = None
+) -> "hs.Cluster":
     from hybridsched.runtime.hardware import find_gpus
 
     if device == "gpu" and (problem := find_gpus().problem):
@@ -31,4 +44,5 @@ def embedded(device: str, cpu_workers: int | None, gpus: int | None) -> "hs.Clus
     return hs.Cluster(
         0 if device == "gpu" and cpu_workers is None else cpu_workers,
         0 if device == "cpu" and gpus is None else gpus,
+        protocol=protocol or "tcp",
     )

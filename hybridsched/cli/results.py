@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from hybridsched import formats
+from hybridsched.cli.loading import result_form
 from hybridsched.cli.output import as_json, note
 from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.formats.writing import replacing
 from hybridsched.model.network import build_expression
 from hybridsched.runtime.blocks.tensor import BlockTensor
+from hybridsched.runtime.lazy.array import Lazy
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.request import check_result_fits
+from hybridsched.storage import Sink
+from hybridsched.storage.places import Place, find_place
 
 SHOWN_ELEMENTS = 1000
 
@@ -29,7 +33,24 @@ def check_writable(path: Path, option: str = "--out") -> None:
         raise InputError(f"{option} {path}: the folder {path.parent} cannot be written")
 
 
-def check_dense_fits(path: Path, network: formats.NetworkFile) -> None:
+def file_of(out: Path) -> Path:
+    """Without the key of data.h5:/group/name. For Zarr's folder, a name beside it."""
+    if (place := _place(out)) is None:
+        return out
+    return place.path.with_name(f"{place.path.name}.part") if place.format == "zarr" else place.path
+
+
+def is_written_by_range(out: Path) -> bool:
+    return _place(out) is not None
+
+
+def check_target(out: Path, network: formats.NetworkFile) -> None:
+    _check_dense_fits(out, network)
+    if (place := _place(out)) and place.format != "npy":
+        Sink(out, (), result_form(network)[1]).abort()
+
+
+def _check_dense_fits(path: Path, network: formats.NetworkFile) -> None:
     """The planner counts only the blocks of a result, but a .npy file holds every element."""
     tensors = network.tensors or ()
     if _is_archive(path) or not any(isinstance(each, BlockTensor) for each in tensors):
@@ -48,6 +69,11 @@ def save(path: Path, result: Any) -> None:
     if _is_archive(path) and isinstance(result, BlockTensor):
         formats.save(path, result)
         return
+    if (place := _place(path)) and place.format != "npy":
+        with Sink(path, result.shape, result.dtype) as sink:
+            sink.array[...] = np.asarray(result)
+            sink.commit()
+        return
     if _is_archive(path):
         note(f"the result has no blocks, so {path} holds one dense array; numpy.load reads it")
     with replacing(path) as stream:
@@ -59,10 +85,16 @@ def for_json(result: Any) -> Any:
 
 
 def for_text(result: Any) -> str:
-    if isinstance(result, BlockTensor) and not _is_small(result):
+    if isinstance(result, BlockTensor | Lazy) and not _is_small(result):
         return f"result: {result!r}"
     array = np.asarray(result)
     return f"result:\n{array!s}" if array.ndim else f"result: {array[()]!s}"
+
+
+def _place(out: Path) -> Place | None:
+    """If it names a .npy, HDF5 or Zarr file."""
+    place = find_place(Path(), str(out))
+    return place if place and place.format != "npz" else None
 
 
 def _is_archive(path: Path) -> bool:

@@ -47,14 +47,17 @@ class NetworkFile:
         return arguments if output is None else [*arguments, list(output)]
 
 
-def load_network(path: str | os.PathLike[str]) -> NetworkFile:
-    """Read an .npz, .json or .yaml network, or raise an InputError with the file and the cause."""
+def load_network(path: str | os.PathLike[str], *, lazy: bool = False) -> NetworkFile:
+    """Read an .npz, .json or .yaml network, or raise an InputError with the file and the cause.
+
+    With `lazy`, the tensors in .npy, HDF5 and Zarr files are lazy arrays, and are not read.
+    """
     file = as_path(path)
     with reading(str(file)):
         file_bytes(file)
         if file.suffix.lower() not in (".npz", ".json", ".yaml", ".yml"):
             raise InputError("the name of a network file ends in .npz, .json, .yaml or .yml")
-        network = _load_npz(file) if file.suffix.lower() == ".npz" else _load_text(file)
+        network = _load_npz(file) if file.suffix.lower() == ".npz" else _load_text(file, lazy)
         build_expression(network.subscripts, network.shapes)
         return network
 
@@ -111,7 +114,7 @@ def _read_members(entries: Entries, terms: int) -> tuple[Tensor, ...]:
     return tuple(tensors)
 
 
-def _load_text(path: Path) -> NetworkFile:
+def _load_text(path: Path, lazy: bool) -> NetworkFile:
     if path.suffix.lower() == ".json":
         document = parse_json(read_text(path))
     else:
@@ -128,18 +131,18 @@ def _load_text(path: Path) -> NetworkFile:
         if declared is None:
             raise InputError("has neither 'tensors' nor 'sizes'")
         return NetworkFile(subscripts, declared, None)
-    tensors = _read_tensors(entries["tensors"], path.parent)
+    tensors = _read_tensors(entries["tensors"], path.parent, lazy)
     for i, (tensor, shape) in enumerate(zip(tensors, declared or ())):
         if tensor.shape != shape:
             raise InputError(f"tensor {i} has shape {tensor.shape} but 'sizes' gives {shape}")
     return NetworkFile(subscripts, tuple(t.shape for t in tensors), tensors)
 
 
-def _read_tensors(items: Any, folder: Path) -> tuple[Tensor, ...]:
+def _read_tensors(items: Any, folder: Path, lazy: bool) -> tuple[Tensor, ...]:
     if not isinstance(items, list):
         raise InputError(f"'tensors' must be a list, one item a term, not {reprlib.repr(items)}")
     tensors = []
-    with ArrayFiles(folder) as files:
+    with ArrayFiles(folder, lazy) as files:
         for i, item in enumerate(items):
             with reading(f"tensor {i}"):
                 is_path = isinstance(item, str) and parse_number(item) is None

@@ -2,6 +2,7 @@
 
 import zipfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,19 +14,21 @@ from hybridsched.formats.tensor_file import holds_tensor, read_tensor
 from hybridsched.storage.files import reading
 from hybridsched.storage.numpy_files import member_name
 from hybridsched.storage.places import Place, find_place
+from hybridsched.storage.stored import inspect
 
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.tensor import BlockTensor
+    from hybridsched.runtime.lazy.array import Lazy
 
-Tensor: TypeAlias = "np.ndarray | BlockTensor"
+Tensor: TypeAlias = "np.ndarray | BlockTensor | Lazy"
 
 
 class ArrayFiles(ExitStack):
     """Follows references from one folder. Each archive is opened and each array read once."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, lazy: bool = False) -> None:
         super().__init__()
-        self._folder = folder
+        self._folder, self._lazy = folder, lazy
         self._archives: dict[Path, zipfile.ZipFile] = {}
         self._arrays: dict[str, Tensor] = {}
 
@@ -41,6 +44,11 @@ class ArrayFiles(ExitStack):
         return self._arrays[reference]
 
     def _read(self, place: Place) -> Tensor:
+        if self._lazy and place.format != "npz":
+            from hybridsched.runtime.lazy.array import Lazy, Leaf
+
+            stored = inspect(replace(place, path=place.path.absolute()))
+            return Lazy(Leaf(stored), stored.shape, stored.dtype.newbyteorder("="))
         if place.format == "npy":
             return as_tensor(read_npy(place.path))
         if place.format != "npz":

@@ -42,7 +42,7 @@ def parse_yaml(text: str) -> Any:
         cause = "indent with spaces, not tabs" if re.match(r" *\t", line) else error.problem
         raise InputError(f"invalid YAML at line {at + 1}, {line[:60]!r}: {cause}") from None
     if len(documents) != 1:
-        raise InputError(f"holds {len(documents)} YAML documents; a network file has one")
+        raise InputError(f"holds {len(documents)} YAML documents; it may have one")
     return documents[0]
 
 

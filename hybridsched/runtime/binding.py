@@ -27,6 +27,7 @@ from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.meter import metered
 from hybridsched.runtime.request import Options, check_will_end
 from hybridsched.runtime.schedules import cut_schedule, in_quickest_layout, whole_schedules
+from hybridsched.runtime.timeline import Timeline
 from hybridsched.scheduling.feedback import Chooser
 from hybridsched.scheduling.router import Schedule, Snapshot
 
@@ -134,6 +135,12 @@ class Binding:
         if record := self._routes.runners[choice].record:
             return record.schedule, record.task_s, actual_s
         return self.schedule, {0: actual_s}, actual_s
+
+    def timeline(self) -> Timeline:
+        """Of the last run, if it had several tasks."""
+        runners = self._routes.runners
+        record = runners[self._routes.last[0]].record if runners else None
+        return record.timeline if record else Timeline(())
 
     def _bind(
         self,

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class TaskRecord:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    simulated: ClassVar[bool] = False
     operands: int
     shape: Shape
     dtype: str

@@ -18,6 +18,7 @@ from hybridsched.runtime.blocks.report import block_report
 from hybridsched.runtime.conversion import in_blocks
 from hybridsched.runtime.report import Report
 from hybridsched.runtime.request import Options
+from hybridsched.runtime.timeline import Timeline
 from hybridsched.scheduling.router import Schedule
 
 
@@ -73,6 +74,9 @@ class BlockCall:
 
     def report(self) -> Report:
         return block_report(self._batch, *self._binding.last_run())
+
+    def timeline(self) -> Timeline:
+        return self._binding.timeline()
 
     def in_blocks(self, operands: Sequence[Any]) -> Sequence[Any]:
         if len(operands) != len(self._described):
