@@ -92,7 +92,8 @@ def _search(
         return build_tree(network, _remember(network, found, found).pairs)
 
     def fastest(pairs: Pairs) -> tuple[float, Device]:
-        times = [(paths.rough_s(network, pairs, dtype, each.profile), each) for each in devices()]
+        unlike = {each.profile: each for each in reversed(devices())}
+        times = [(paths.rough_s(network, pairs, dtype, x), each) for x, each in unlike.items()]
         return min(times, key=lambda each: each[0])
 
     def improved(found: Found, effort: Effort) -> Found:
