@@ -26,6 +26,7 @@ from benchmarks import (
     paths,
     predictions,
     routing,
+    spilling,
     streaming,
 )
 from benchmarks.harness import Row, Skipped
@@ -42,6 +43,7 @@ BENCHMARKS = {
         mps_routing.mps_routing,
         *(streaming.streaming, amplitude.amplitude, predictions.predictions, paths.paths),
         *(graphs.mixed_graph, graphs.graph_routing, clusters.cluster_jobs, clusters.handover),
+        spilling.spilling,
     )
 }
 LINE = "{:<40} {:>9} {:>9} {:>9} {:>7} {:<10} {}"

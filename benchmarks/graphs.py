@@ -13,7 +13,7 @@ from benchmarks.streaming import matrix
 
 SMALL, LARGE = 64, 4096
 COUNTS = {"small": 2000, "vector": 64, "large": 8}
-HOPELESS = 8
+HOPELESS = 2.5
 """A device that is predicted to take this many times as long as the other is run only once."""
 PAUSE_S = 0.15  # OpenBLAS's threads spin for this long, which would slow whatever is timed next
 

@@ -29,7 +29,7 @@ EQUATIONS = (
 def predictions() -> Iterator[Row]:
     """A row's ratio is 1 plus the median of |predicted - actual| / actual."""
     need_gpu()
-    rng, reals = np.random.default_rng(0), random(64, LARGEST_ELEMENTS // 16).ravel()
+    rng, reals = np.random.default_rng(1), random(64, LARGEST_ELEMENTS // 16).ravel()
     supplies = {"float64": reals, "float32": reals.astype("float32")}
     supplies |= {"complex128": reals.view(complex), "complex64": supplies["float32"].view("F")}
     everywhere = []

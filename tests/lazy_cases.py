@@ -81,10 +81,12 @@ def graphs(draw, sides=(1, 3, 7, 20), most_steps=9):
     )
 
 
-def treat_as_large(monkeypatch, grain_s=1e-9):
+def treat_as_large(monkeypatch, grain_s=1e-9, chain_s=0.0):
     """Small arrays are kept, spilt, cut and added up as large ones are."""
     monkeypatch.setattr(progress, "SMALL_BYTES", 64)
     monkeypatch.setattr(live, "_LEAST_SHARED_BYTES", 4096)
+    monkeypatch.setattr("hybridsched.runtime.lazy.planner._CHAIN_S", chain_s)
+    monkeypatch.setattr("hybridsched.scheduling.feedback.Ledger.slowdown", lambda *_: {})
     monkeypatch.setattr(sizing.Sizing, "grain_s", grain_s)
     for name in ("_CUT_SHARE", "_CUT_SHARE_ON_CLUSTER"):
         monkeypatch.setattr(f"hybridsched.runtime.lazy.planner.{name}", 1e9)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import dask
 import dask.array as da
@@ -18,8 +19,10 @@ from references import assert_close, random
 from waiting import until
 
 import hybridsched as hs
-from hybridsched.runtime import roster, shared
-from hybridsched.runtime.jobs import tasks
+from hybridsched.planning.formulas.sizing import Sizing
+from hybridsched.runtime import roster, schedules, shared
+from hybridsched.runtime.jobs import gate, supplies, tasks
+from hybridsched.runtime.jobs.dispatch import Dispatcher
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -62,7 +65,7 @@ def rotation(side):
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_any_tiling_gives_the_same_result(cluster, kind, monkeypatch, is_remote):
-    lazy_cases.treat_as_large(monkeypatch)
+    lazy_cases.treat_as_large(monkeypatch, chain_s=is_remote * 0.5)
     monkeypatch.setattr(roster, "SCHEDULER_S", 0.0)
     if is_remote:
         pretend_elsewhere(monkeypatch)
@@ -111,6 +114,42 @@ def test_dask_computes_on_the_cluster(cluster):
         lambda dask_scheduler: [*dask_scheduler.task_prefixes]
     )
     assert "route-graph" in prefixes and any(x.startswith("contract-batch") for x in prefixes)
+
+
+def test_a_chain_of_steps_is_few_tasks(cluster, monkeypatch):
+    monkeypatch.setattr(Sizing, "grain_s", 1e-9)
+    monkeypatch.setattr(Sizing, "parts", lambda *_: 1)
+    a = rotation(200)
+    x, y = hs.lazy(a), hs.lazy(a.T)
+    for _ in range(6):
+        x, y = product(x, y) - y, x
+    job, (x, y) = cluster.submit(x), (a, a.T)
+    for _ in range(6):
+        x, y = x @ y - y, x
+    assert_close(job.result(), x)
+    assert {each.name for each in job.report().tasks} == {"batch"}
+
+
+@pytest.mark.parametrize("is_cut_alike", [True, False])
+def test_a_job_starts_while_its_operands_are_copied(cluster, kind, monkeypatch, is_cut_alike):
+    copy, gates, send = gate.host_memory.copy, [], Dispatcher.send
+
+    def sent(self, ticket, name):
+        gates.append(self._supplies.gate)
+        self._supplies.gate = gates[-1] if is_cut_alike else gates[-1]._replace(cuts=())
+        send(self, ticket, name)
+
+    monkeypatch.setattr(supplies, "_GATED_BYTES", 0)
+    monkeypatch.setattr(schedules, "cut_schedule", lambda *_, **__: None)
+    monkeypatch.setattr(gate.host_memory, "copy", lambda *x: time.sleep(0.02) or copy(*x))
+    monkeypatch.setattr(Dispatcher, "send", sent)
+    for shift in (0, 1):  # the second finds the first one's values in its shared block
+        a, b = random(200, 200, 8).astype("f4") + shift, random(200, 200) - shift
+        expected = np.einsum("abk,bc->cak", a, b)
+        job = cluster.submit("abk,bc->cak", a, b, device=kind, memory_limit="1MiB")
+        a[...] = 0
+        assert_close(job.result(), expected, 1e-6)
+    assert len(gates) == 2 and all(gates)
 
 
 def test_tiles_pass_between_workers_by_reference_or_over_the_network(cluster, kind, monkeypatch):

@@ -10,6 +10,7 @@ from references import assert_close, random
 from strategies import blas_cases, small_cases
 
 import hybridsched as hs
+from hybridsched.runtime.machine import this_machine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:overflow encountered")]
 
@@ -94,6 +95,7 @@ def test_residents_are_streamed_once_the_gpu_is_full(cupy):
     pool.free_all_blocks()
     pool.set_limit(pool.total_bytes() + 2**28)
     try:
+        this_machine().free_bytes("gpu0")  # a reading from before the limit would hold for a while
         count = (pool.get_limit() - pool.used_bytes()) // (8 * 2**22) + 3
         residents = [hs.put(np.full((2048, 2048), float(i))) for i in range(count)]
         for i, each in enumerate(residents):
@@ -101,6 +103,15 @@ def test_residents_are_streamed_once_the_gpu_is_full(cupy):
     finally:
         pool.set_limit(0)
     assert (residents[0].devices, residents[-1].devices) == (("gpu0", "host"), ("host",))
+
+
+def test_residents_leave_a_gpu_that_is_full(cupy):
+    pool, a = cupy.cuda.MemoryPool(), random(2048, 2048)
+    pool.set_limit(size=a.nbytes)
+    with cupy.cuda.using_allocator(pool.malloc):
+        idle = hs.put(a, device="gpu")
+        assert_close(hs.contract("ab,bc->ac", a, a, device="gpu", memory_limit="30MiB"), a @ a)
+    assert idle.devices == ("host",)
 
 
 def test_single_precision_is_not_tf32():

@@ -35,10 +35,11 @@ _IDLE_S = 10.0
 
 
 class Block:
+    unpin: Callable[[], None] | None = None
+
     def __init__(self, memory: Array) -> None:
         self.memory = memory
         self.address: int = memory.ctypes.data
-        self.unpin: Callable[[], None] | None = None
         self.reusable = True
         self.idle_since = 0.0
         self._pid = os.getpid()

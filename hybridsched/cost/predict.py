@@ -26,7 +26,12 @@ _HALF_RATE_EXTENTS = {"cpu": (8, 4), "gpu": (24, 8)}
 _PER_MATRIX_S = {"cpu": 6e-8, "gpu": 2e-9}
 # A batch runs on our threads, which compete with BLAS's spinning ones, or pays for a barrier in
 # every product. Either way it takes about this much longer than one product of the same work.
-_CPU_BATCH_LOSS = 2
+_CPU_BATCH_LOSS, _CPU_BATCH_FADES = 2, 4e6
+# A matrix times a vector only reads, which is this much quicker than copying.
+_READ_GAIN = 1.3
+# In double precision a GPU lowers its clock within milliseconds, sooner than calibration shows,
+# and cuBLAS has slower kernels for rows that do not start at 16 bytes.
+_HOT_LOSS, _HOT_S, _UNALIGNED_LOSS = 1.2, 1e-3, 1.25
 # What each run of an innermost loop costs NumPy's iterator, in multiply-adds.
 _CPU_INNER_LOOP_COST = 16
 # NumPy's loops, on our threads, stream at about half the rate of BLAS on its own.
@@ -116,12 +121,24 @@ def _gemm_s(gemm: Gemm, dtype: DType, profile: Profile) -> float:
     loss /= (1 + wide / side) ** 2 * (1 + deep / side)
     elements = m * k * _span(gemm.batch, 1) + k * n * _span(gemm.batch, 2) + m * n * count
     memory_s = elements * dtype.itemsize / profile.memory_bytes_per_s
+    if profile.kind == "cpu" and min(m, n) == count == 1:
+        rate = _READ_GAIN * max(profile.memory_bytes_per_s, profile.permute.rate)
+        return curve.latency_s + elements * dtype.itemsize / rate
+    if profile.kind == "gpu" and dtype.char in "dD":
+        loss *= _sustained_loss(gemm, dtype, curve(work))
     # A thin product waits for memory, not for the tile that it leaves half empty.
     arithmetic_s = launches * curve(work if min(m, n) == 1 else work * loss)
     latency_s = launches * max(curve.latency_s, profile.launch_s if launches > 1 else 0.0)
     if profile.kind == "cpu" and count > 1 and profile.threads > 1:
-        arithmetic_s, memory_s = _CPU_BATCH_LOSS * arithmetic_s, _CPU_BATCH_LOSS * memory_s
+        batch_loss = 1 + (_CPU_BATCH_LOSS - 1) / (1 + m * n * k / _CPU_BATCH_FADES)
+        arithmetic_s, memory_s = batch_loss * arithmetic_s, batch_loss * memory_s
     return max(arithmetic_s, latency_s + memory_s) + (count - 1) * _PER_MATRIX_S[profile.kind]
+
+
+def _sustained_loss(gemm: Gemm, dtype: DType, seconds: float) -> float:
+    strides = (x for loop in (gemm.m, gemm.n, gemm.k) for x in loop[1:3] if loop.extent > 1)
+    is_aligned = all(x <= 1 or x * dtype.itemsize % 16 == 0 for x in strides)
+    return (1 if is_aligned else _UNALIGNED_LOSS) * (1 + (_HOT_LOSS - 1) / (1 + _HOT_S / seconds))
 
 
 def _direct_s(direct: Direct, dtype: DType, profile: Profile) -> float:

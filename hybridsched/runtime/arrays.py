@@ -3,6 +3,7 @@
 import math
 import sys
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from hybridsched.model.blocks.structure import Structure
 
 _OVERLAP_WORK = 10_000  # past this effort NumPy assumes that two views overlap
+_uploaded: "weakref.WeakValueDictionary[int, Resident]" = weakref.WeakValueDictionary()
 
 
 class Resident:
@@ -101,6 +103,7 @@ class Resident:
             engine = this_machine().gpu(home)
             array = engine.empty(self.shape, self.dtype)
             engine.upload(self._on(HOST), array)
+            _uploaded[id(self)] = self
         with self._lock:
             self._hold({home: array} | self._copies)
             return self._copies[home]
@@ -200,6 +203,14 @@ def on_host(operand: Any) -> Array:
     if isinstance(operand, Blocked):
         return np.asarray(operand)
     return operand._on(HOST) if isinstance(operand, Resident) else host_copy(operand)
+
+
+def make_room(gpu: str) -> None:
+    """For a GPU that has run out of memory: the residents that the host has too leave it."""
+    for reference in _uploaded.valuerefs():
+        if (resident := reference()) is not None and {gpu, HOST} <= set(resident.devices):
+            resident._leave(gpu)
+    this_machine().gpu(gpu).card.release_idle()
 
 
 def may_arrive(nbytes: int, free_bytes: int) -> bool:

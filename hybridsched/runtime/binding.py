@@ -21,7 +21,15 @@ from hybridsched.model.network import Expression, Shape, dense_strides
 from hybridsched.model.units import GIB, MIB
 from hybridsched.planning.contraction import Contraction
 from hybridsched.runtime import placement
-from hybridsched.runtime.arrays import Resident, delivered, folded, is_cupy, on_host, reach
+from hybridsched.runtime.arrays import (
+    Resident,
+    delivered,
+    folded,
+    is_cupy,
+    make_room,
+    on_host,
+    reach,
+)
 from hybridsched.runtime.execution import Run, as_they_lie, load, new_output
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.meter import metered
@@ -92,7 +100,7 @@ class Binding:
             if attempt and not gpus:
                 break
             for name in gpus:
-                this_machine().gpu(name).card.release_idle()
+                make_room(name)
                 if attempt:
                     before = ceilings.get(name, sys.maxsize)
                     less = max(min(before, failed.peak_bytes) // 4, _LEAST_RETRY_BYTES)

@@ -18,19 +18,21 @@ from pathlib import Path
 
 import numpy as np
 
-from hybridsched.backends.host_memory import Array, Block, Lease
+from hybridsched.backends.host_memory import Array, Block, Lease, Pin
 from hybridsched.errors import ClusterError, InputError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
+from hybridsched.runtime.hardware import host_memory
 
-_IDLE_S = 5.0
+_IDLE_S = 10.0
 
-_mappings: dict[tuple[str, int], tuple[mmap.mmap, float]] = {}
+_mappings: dict[tuple[str, int], "_Mapping"] = {}
 _lock = threading.Lock()
 
 
 class SharedBlock(Block):
     def __init__(self, nbytes: int, is_on_disk: bool = False) -> None:
+        self.is_on_disk = is_on_disk
         folder = os.environ.get("HYBRIDSCHED_SCRATCH") or tempfile.gettempdir()
         try:
             descriptor = self._create(folder, is_on_disk)
@@ -71,16 +73,23 @@ class SharedArray:
     offset_bytes: int
     shape: Shape
     dtype: DType
+    is_on_disk: bool = False
 
-    def open(self) -> Array:
-        """Mappings are kept for a while: faulting a block's pages in again costs a whole copy."""
+    def open(self, pin: Pin | None = None, job: str = "") -> Array:
+        """Mappings are kept for a while: faulting a block's pages in again costs a whole copy.
+
+        With `pin`, a block is page-locked when a second job comes to it, as a loop's does.
+        """
         key = self.path, self.inode
         with _lock:
             if not _mappings:
                 threading.Thread(target=_forget_idle, name="hybridsched-maps", daemon=True).start()
-            mapping = _mappings[key][0] if key in _mappings else self._map()
-            _mappings[key] = mapping, time.monotonic()
-        return np.ndarray(self.shape, self.dtype, mapping, self.offset_bytes)
+            if (mapping := _mappings.get(key)) is None:
+                mapping = _mappings[key] = _Mapping(np.frombuffer(self._map(), np.uint8))
+            mapping.idle_since = time.monotonic()
+            if pin and not self.is_on_disk:
+                mapping.pin_if_reused(pin, job)
+        return np.asarray(_View(mapping, self))
 
     def _map(self) -> mmap.mmap:
         with contextlib.suppress(OSError), open(self.path, "r+b", buffering=0) as file:
@@ -89,10 +98,32 @@ class SharedArray:
         raise ClusterError("a shared operand is gone, or lies on another host than this worker")
 
 
+class _Mapping(Block):
+    """Another process's block. It is unlocked, then unmapped, after its last view has gone."""
+
+    first_job: str | None = None
+    is_settled = False
+
+    def pin_if_reused(self, pin: Pin, job: str) -> None:
+        self.first_job = self.first_job or job
+        if job != self.first_job and not self.is_settled:
+            self.is_settled = True
+            pinned = sum(each.memory.nbytes for each in _mappings.values() if each.unpin)
+            if pinned + self.memory.nbytes <= host_memory()[0] // 4:
+                self.unpin = pin(self.address, self.memory.nbytes)
+
+
+class _View:
+    def __init__(self, mapping: _Mapping, array: SharedArray) -> None:
+        self._mapping = mapping
+        whole = np.ndarray(array.shape, array.dtype, mapping.memory, array.offset_bytes)
+        self.__array_interface__ = whole.__array_interface__
+
+
 def reference(lease: Lease, offset_bytes: int, shape: Shape, dtype: DType) -> SharedArray:
     block = lease.block
     assert isinstance(block, SharedBlock)
-    return SharedArray(block.path, block.inode, offset_bytes, shape, dtype)
+    return SharedArray(block.path, block.inode, offset_bytes, shape, dtype, block.is_on_disk)
 
 
 def reference_to(array: Array) -> SharedArray | None:
@@ -105,10 +136,10 @@ def reference_to(array: Array) -> SharedArray | None:
 
 def _forget_idle() -> None:
     while True:
-        time.sleep(_IDLE_S / 5)
+        time.sleep(1.0)
         with _lock:
             oldest = time.monotonic() - _IDLE_S
-            for key in [key for key, (_, used) in _mappings.items() if used < oldest]:
+            for key in [key for key, x in _mappings.items() if x.idle_since < oldest]:
                 del _mappings[key]
             if not _mappings:
                 return

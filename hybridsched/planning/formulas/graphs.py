@@ -1,8 +1,8 @@
-"""Makes tasks of a formula's sums: small ones share a task, and large ones are cut."""
+"""Makes tasks of a formula's sums: one for a group of several, and several for a large one."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,20 +11,23 @@ from numpy.typing import NDArray
 from hybridsched.cost.operation import Graph, Operation, Task
 from hybridsched.cost.profile import Kind
 from hybridsched.model.bounds import Bounds, bounds_of, extents, region_from
-from hybridsched.model.dtypes import DType, compute_dtype
+from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, Term
 from hybridsched.model.routine import Cut, Piece, lengths, pieces, region_of, resized
-from hybridsched.model.units import MIB
-from hybridsched.planning.arena import padded
+from hybridsched.planning.arena import Arena
 from hybridsched.planning.chain import OUTPUT, SCRATCH, Chain, Link, Use
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.cutting import Cutter
-from hybridsched.planning.formulas.sizing import Sizing, Timed
+from hybridsched.planning.formulas.grouping import (
+    SHARE_OF_BUDGET,
+    Grain,
+    Group,
+    Grouping,
+    operands_of,
+)
+from hybridsched.planning.formulas.sizing import Sizing
 from hybridsched.planning.formulas.terms import Sum, Summand, sums_of
 from hybridsched.planning.graphs import SUM_BYTES_PER_S
-
-_BUNDLE_BYTES = 64 * MIB
-_SHARE_OF_BUDGET = 8  # a task may have half of a GPU's budget, and two run at once
 
 
 class Place(NamedTuple):
@@ -41,27 +44,16 @@ class Compiled:
     """The factors, which follow the formula's own operands."""
     roots: tuple[Place, ...]
     is_cut: bool
+    has_chains: bool
 
 
-@dataclass(eq=False)
-class _Group:
-    """The sums that make one of the graph's arrays."""
-
-    number: int
-    timed: Timed
-    is_bundle: bool
-    left_s: float = 0.0
-    nbytes: int = 0
-    sums: list[Sum] = field(default_factory=list)
-
-
-def compile_formula(sizing: Sizing, grains: Iterator[float], may_cut: bool) -> Compiled:
-    return _Compiler(sizing, grains, may_cut).run()
+def compile_formula(sizing: Sizing, grain: Grain) -> Compiled:
+    return _Compiler(sizing, grain).run()
 
 
 class _Compiler:
-    def __init__(self, sizing: Sizing, grains: Iterator[float], may_cut: bool) -> None:
-        self._sizing, self._grains, self._may_cut = sizing, grains, may_cut
+    def __init__(self, sizing: Sizing, grain: Grain) -> None:
+        self._sizing, self._grain = sizing, grain
         self._entries = entries = sizing.formula.entries
         leaves = [position for position, entry in enumerate(entries) if not entry.inputs]
         self._leaves = {position: Place(number) for number, position in enumerate(leaves)}
@@ -71,103 +63,68 @@ class _Compiler:
         self._constants: dict[object, tuple[int, NDArray[Any]]] = {}
         self._interned: dict[object, Any] = {}
         self._tasks: list[Task] = []
-        self._host_bytes, self._is_cut = 0, False
-        budgets = {
-            kind: [x.memory_bytes for x in sizing.devices if x.kind == kind]
-            for kind in ("cpu", "gpu")
-        }
-        self._gpu_room = min(budgets["gpu"], default=2**63) // _SHARE_OF_BUDGET
-        self._bundle_room = min(
-            _BUNDLE_BYTES, min(budgets["cpu"] + budgets["gpu"]) // _SHARE_OF_BUDGET
-        )
+        self._host_bytes = 0
+        budgets = (device.memory_bytes for device in sizing.devices if device.kind == "gpu")
+        self._gpu_room = min(budgets, default=2**63) // SHARE_OF_BUDGET
 
     def run(self) -> Compiled:
         sizing, roots = self._sizing, self._sizing.formula.roots
-        apart = {at for at, x in sizing.timed.items() if self._may_cut and sizing.parts(at, x) > 1}
+        timed = sizing.timed if self._grain.may_cut else {}
+        apart = {at for at, each in timed.items() if sizing.parts(at, each) > 1}
         sums = sums_of(sizing.formula, sizing.plain, apart)
         for each in sums:
             for summand in each.summands:
                 if summand.factor is not None:
                     self._constant(summand)
-        groups, group_of = self._grouped(sums)
-        shared = set(roots)
-        for each in sums:
-            group = group_of[each.position]
-            for summand in each.summands:
-                shared.update([x for x in summand.operands if group_of.get(x, group) is not group])
-        for group in groups:
+        grouping = Grouping(sizing, self._grain, sums)
+        for group in grouping.groups:
             target = len(self._leaves) + len(self._constants) + group.number
             if len(group.sums) > 1:
-                self._bundle(group, target, shared)
+                self._bundle(group, target, grouping)
             else:
                 self._single(group, target)
         places = tuple(self._made[root] for root in roots)
         results = tuple(dict.fromkeys(place.array for place in places))
         host_bytes = self._host_bytes - sum(map(self._nbytes, results))
         graph = Graph(tuple(self._tasks), self._shapes, results, host_bytes)
-        return Compiled(graph, tuple(x for _, x in self._constants.values()), places, self._is_cut)
+        constants = tuple(value for _, value in self._constants.values())
+        is_cut = any(group.parts > 1 for group in grouping.groups)
+        return Compiled(graph, constants, places, is_cut, grouping.has_chains)
 
-    def _grouped(self, sums: Sequence[Sum]) -> tuple[list[_Group], dict[int, _Group]]:
-        """A sum joins a bundle only if all that it reads is in that one or in earlier groups."""
-        groups: list[_Group] = []
-        group_of: dict[int, _Group] = {}
-        growing: dict[object, _Group] = {}
-        grain_s, owed_s = next(self._grains), 0.0
-        for each in sums:
-            timed, entry = self._time(each), self._entries[each.position]
-            nbytes = padded(math.prod(entry.shape) * compute_dtype(entry.dtype).itemsize)
-            read = [group_of[x] for one in each.summands for x in one.operands if x in group_of]
-            is_small = timed.seconds < grain_s and nbytes <= self._bundle_room // 2
-            waits_for = max([x.number for x in read if not x.is_bundle], default=-1)
-            key = timed.kind, entry.dtype, each.only, waits_for
-            group = growing.get(key) if is_small else None
-            if group and group.left_s < timed.seconds / 2:
-                owed_s, group = group.left_s, None  # what rounding gave one, the next makes up for
-            if (
-                group is None
-                or group.nbytes + nbytes > self._bundle_room
-                or any(x.number > group.number for x in read)
-            ):
-                group = _Group(len(groups), timed, is_small, grain_s + owed_s)
-                groups.append(group)
-                if is_small:
-                    growing[key], grain_s, owed_s = group, next(self._grains), 0.0
-            group.sums.append(each)
-            group.left_s, group.nbytes = group.left_s - timed.seconds, group.nbytes + nbytes
-            group_of[each.position] = group
-        return groups, group_of
-
-    def _time(self, each: Sum) -> Timed:
-        sizing, times = self._sizing, []
-        if len(each.summands) == 1 and each.position in sizing.timed:
-            return sizing.timed[each.position]
-        for work, operands, axes, factor in each.summands:
-            arrays = [sizing.view(at, own) for at, own in zip(operands, axes)]
-            arrays += [sizing.dense((), work.dtype)] * (factor is not None)
-            times.append(sizing.time(work, arrays, each.only))
-        return Timed(sum(x.seconds for x in times), max(times, key=lambda x: x.seconds).kind)
-
-    def _bundle(self, group: _Group, target: int, shared: set[int]) -> None:
-        dtype = group.sums[0].summands[0].work.dtype
-        draft, ends = _Draft(), {OUTPUT: 0, SCRATCH: 0}
+    def _bundle(self, group: Group, target: int, grouping: Grouping) -> None:
+        """What others need lies end to end in the output, and the rest in turn in the scratch."""
+        dtype, draft, arena = group.sums[0].summands[0].work.dtype, _Draft(), Arena()
+        shared = {each.position for each in group.sums if grouping.unread[each.position]}
+        last_reader = {at: each for each in group.sums for at in operands_of(each)}
+        end = 0
+        shape: Shape = ()
         for each in group.sums:
-            shape = self._entries[each.position].shape
-            array = OUTPUT if each.position in shared else SCRATCH
-            use = draft.inside[each.position] = Use(array, shape, ends[array])
-            ends[array] += padded(math.prod(shape) * dtype.itemsize) // dtype.itemsize
+            at, nbytes = each.position, grouping.nbytes(each.position)
+            if at not in shared:
+                use = Use(SCRATCH, self._entries[at].shape, arena.take(nbytes) // dtype.itemsize)
+            else:
+                use = Use(OUTPUT, self._entries[at].shape, end if len(shared) > 1 else None)
+                end += nbytes // dtype.itemsize
+                shape, self._made[at] = (
+                    (end,) if len(shared) > 1 else use.shape,
+                    Place(target, use.offset),
+                )
+            draft.inside[at] = use
             for number, summand in enumerate(each.summands):
                 self._link(draft, summand, (), (), number > 0, use)
-            self._made[each.position] = Place(target, use.offset)
-        self._declare(target, (ends[OUTPUT],), dtype)
-        chain = Chain(tuple(draft.links), (ends[OUTPUT],), dtype, ends[SCRATCH])
-        self._add("batch", chain, draft, target, ((0, ends[OUTPUT]),), group.sums[0].only)
+            for read in dict.fromkeys(operands_of(each)):
+                if read in draft.inside and read not in shared and last_reader[read] is each:
+                    arena.give(
+                        (draft.inside[read].offset or 0) * dtype.itemsize, grouping.nbytes(read)
+                    )
+        self._declare(target, shape, dtype)
+        chain = Chain(tuple(draft.links), shape, dtype, arena.nbytes // dtype.itemsize)
+        self._add("batch", chain, draft, target, bounds_of(None, shape), group.sums[0].only)
 
-    def _single(self, group: _Group, target: int) -> None:
-        (each,), sizing = group.sums, self._sizing
+    def _single(self, group: Group, target: int) -> None:
+        (each,), parts = group.sums, group.parts
         summands, work = each.summands, each.summands[0].work
         self._declare(target, work.shape, work.dtype)
-        parts = sizing.parts(each.position, group.timed) if self._may_cut else 1
-        self._is_cut |= parts > 1
         if len(summands) > 1:
             self._cut_sum(each, target, parts)
         else:

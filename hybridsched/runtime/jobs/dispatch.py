@@ -66,7 +66,7 @@ class Dispatcher:
         options: Options,
     ) -> None:
         self._facilities, self._client = facilities, facilities.client
-        self._supplies, self._options = supplies, options
+        self._supplies, self._options, self._schedule = supplies, options, schedule
         self._members = {each.device.name: each for each in members}
         self._idle = {
             each.device.kind: schedule.snapshot.idle.get(name)
@@ -84,8 +84,10 @@ class Dispatcher:
     def start(self, job: Job, deliver: Callable[[], Any], tidy: Callable[[], None]) -> None:
         """`deliver` gives the job's value, and `tidy` follows any end."""
         self._job, self._deliver, self._tidy = job, deliver, tidy
-        job._follow(self)
-        self._facilities.conductor.add(self)
+        is_near = all(member.is_local for member in self._members.values())
+        with self._supplies.filling(self._schedule if is_near else None, job.cancel):
+            job._follow(self)
+            self._facilities.conductor.add(self)
 
     @property
     def has_started(self) -> bool:
@@ -167,7 +169,8 @@ class Dispatcher:
                 return given._replace(value=len(dependencies) - 1)
             return given
 
-        ticket = replace(ticket, inputs=tuple(map(numbered, ticket.inputs)))
+        inputs = tuple(map(numbered, ticket.inputs))
+        ticket = replace(ticket, inputs=inputs, gate=self._supplies.gate)
         prefix = "sum-slices" if name == "sum" else f"contract-{name}-{ticket.kind}"
         key, self._submitted = (f"{prefix}-{ticket.job}", self._submitted), self._submitted + 1
         future = self._client.submit(

@@ -21,7 +21,16 @@ from hybridsched.model.spans import Span
 from hybridsched.model.units import MIB
 from hybridsched.planning.chain import adding
 from hybridsched.runtime import execution
-from hybridsched.runtime.arrays import Resident, folded, homes, may_arrive, on_host, reach
+from hybridsched.runtime.arrays import (
+    Resident,
+    folded,
+    homes,
+    make_room,
+    may_arrive,
+    on_host,
+    reach,
+)
+from hybridsched.runtime.jobs.gate import behind
 from hybridsched.runtime.jobs.shelf import Shelf
 from hybridsched.runtime.jobs.tickets import (
     Held,
@@ -99,7 +108,7 @@ class Station:
                     raise
                 problem = str(error)  # the traceback would keep the attempt's arrays
             self.shelf.clear_gpu()
-            machine.gpu(local).card.release_idle()
+            make_room(local)
             if is_short and memory_bytes <= _LEAST_RETRY_BYTES:
                 raise Trouble("full", problem)
             less = memory_bytes // 4 if is_short else memory_bytes
@@ -162,6 +171,8 @@ class _Attempt:
                 on_failure.callback(shelf.store.drop, ticket.handle)
             else:
                 out = execution.new_output(self._device, shape, dtype, stays)
+            if ticket.gate:
+                on_piece = behind(ticket.gate, operation, self._device, [*arrays, out], on_piece)
             execution.run_task(operation, self._device, [*arrays, out], on_piece)
             on_failure.pop_all()
         if stays:
@@ -206,7 +217,8 @@ class _Attempt:
         if isinstance(value, np.generic):
             return np.asarray(value)
         if isinstance(value, SharedArray):
-            return value.open()
+            pin = this_machine().gpu(self._device.name).pin if self._on_gpu else None
+            return value.open(pin, self._ticket.job)
         if isinstance(value, Stored):
             try:
                 return value.open()

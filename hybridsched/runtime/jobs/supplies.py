@@ -1,8 +1,10 @@
 """Puts a job's operands within its workers' reach."""
 
+import contextlib
 import math
+import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,19 +16,22 @@ from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, Term
 from hybridsched.model.routine import Region, part_of
-from hybridsched.model.units import KIB
+from hybridsched.model.units import KIB, MIB
 from hybridsched.runtime import shared
 from hybridsched.runtime.arrays import Resident, folded, on_host
-from hybridsched.runtime.jobs import tasks
+from hybridsched.runtime.jobs import gate, tasks
+from hybridsched.runtime.jobs.gate import Gate
 from hybridsched.runtime.jobs.tickets import Source
 from hybridsched.runtime.lazy.array import is_dask_array
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.roster import Member
 from hybridsched.runtime.shared import SharedArray
+from hybridsched.scheduling.router import Schedule
 from hybridsched.storage import Stored
 
 _TINY_BYTES, _INLINE_BYTES, _ALL_INLINE_BYTES = KIB, 16 * KIB, 256 * KIB
 _UNSCATTERED_BYTES = 64 * KIB  # a scatter takes as long as sending this much through the scheduler
+_GATED_BYTES = 64 * MIB
 _ALIGNMENT = 256
 
 
@@ -49,7 +54,7 @@ def lease_shared(pool: HostPool, shape: Shape, dtype: DType) -> Lease:
 
 
 class Supplies:
-    """Arrays in memory are copied at once, so callers may reuse them. Files are read later.
+    """Arrays in memory are copied by `filling`, so callers may reuse them. Files are read later.
 
     A source's value may be a Dask future, which the task must then depend on.
     """
@@ -63,6 +68,9 @@ class Supplies:
         self._sent: dict[object, Future[Any]] = {}
         self.blind: set[str] = set()
         """The addresses of the workers that cannot see our files."""
+        self.gate: Gate | None = None
+        self._unfilled: dict[int, Array] = {}
+        self._filled = threading.Event()
         room, large = _ALL_INLINE_BYTES, {}
         for i, value in enumerate(operands):
             if isinstance(value, ClusterResident) and value._owner is client:
@@ -78,11 +86,40 @@ class Supplies:
             self._values.append(value)
         self.lease = self._share(pool, large) if large else None
 
+    @contextlib.contextmanager
+    def filling(self, schedule: Schedule | None, cancel: Callable[[], None]) -> Iterator[None]:
+        """The block starts the job: before the copies if its schedule allows, else after them."""
+        unfilled, self._unfilled = self._unfilled, {}
+        pairs = {i: (self._values[i], own) for i, own in unfilled.items()}
+        is_long = sum(own.nbytes for own in unfilled.values()) >= _GATED_BYTES
+        if not (schedule and is_long and (routine := gate.streamed_routine(schedule))):
+            for copy, own in {id(pair[0]): pair for pair in pairs.values()}.values():
+                host_memory.copy(copy, own, this_machine().cpu.team)
+            self._filled.set()
+            yield
+            return
+        assert self.lease is not None
+        counter = np.ndarray((), np.int64, np.asarray(self.lease))
+        counter[...] = 0
+        self.gate = Gate(shared.reference(self.lease, 0, (), counter.dtype), routine.cuts)
+        sources = enumerate(schedule.graph.tasks[0].sources)
+        try:
+            yield
+            gate.fill(routine, {at: pairs[i] for at, i in sources if i in pairs}, counter)
+            counter[...] = gate.ALL
+        except BaseException:
+            self._filled.set()
+            cancel()
+            raise
+        self._filled.set()
+
     def operand(self, array: int, region: Region | None, member: Member) -> Source:
         value = self._values[array]
         if isinstance(value, np.ndarray):
             if array in self._shared and member.is_local:
                 return Source(self._shared[array], region)
+            if array in self._shared:
+                self._filled.wait()
             return self._once(array, region, member, lambda: part_of(value, region))
         if isinstance(value, ClusterResident):
             return Source(self._held(value, member), region, self._axes[array])
@@ -119,16 +156,15 @@ class Supplies:
 
     def _share(self, pool: HostPool, arrays: Mapping[int, Array]) -> Lease:
         distinct = {id(array): array for array in arrays.values()}
-        offsets, end = {}, 0
+        offsets, end = {}, _ALIGNMENT  # after the gate's counter
         for key, array in distinct.items():
             offsets[key], end = end, end + -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
         lease = lease_shared(pool, (end,), np.dtype(np.uint8))
         memory, copies = np.asarray(lease), {}
         for key, array in distinct.items():
             copies[key] = np.ndarray(array.shape, array.dtype, memory, offsets[key])
-            host_memory.copy(copies[key], array, this_machine().cpu.team)
         for i, array in arrays.items():
-            self._values[i] = copies[id(array)]
+            self._values[i], self._unfilled[i] = copies[id(array)], array
             self._shared[i] = shared.reference(lease, offsets[id(array)], array.shape, array.dtype)
         return lease
 

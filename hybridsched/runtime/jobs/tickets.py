@@ -11,6 +11,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, Term
 from hybridsched.model.routine import Region
 from hybridsched.model.spans import Span
+from hybridsched.runtime.jobs.gate import Gate
 from hybridsched.scheduling.residency import Release
 
 Problem = Literal["full", "lost", "unseen"]
@@ -62,6 +63,7 @@ class Ticket:
     is_held: bool
     releases: tuple[Release, ...]
     store_bytes: int
+    gate: Gate | None = None
     on_cores: bool = False
     """Whether a GPU's worker is to use its cores instead."""
 

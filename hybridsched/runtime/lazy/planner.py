@@ -13,6 +13,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.planning.formulas.formula import Entry, Formula, Product
 from hybridsched.planning.formulas.graphs import Compiled, compile_formula
+from hybridsched.planning.formulas.grouping import Grain
 from hybridsched.planning.formulas.sizing import Sizing
 from hybridsched.planning.tree import Tree
 from hybridsched.runtime.lazy.array import Lazy, Leaf, in_order
@@ -26,6 +27,7 @@ from hybridsched.scheduling.simulator import simulate
 # Cutting must promise this share of the uncut time; a cluster accepts a loss for short tasks.
 _CUT_SHARE, _CUT_SHARE_ON_CLUSTER = 0.95, 1.15
 _MIXED_SHARE = 0.85  # of the time on one kind of device, since busy cores slow a GPU's copies
+_CHAIN_S = 0.5  # a worker waits about 12 ms for each task that needs the one before
 _ENTRY_BYTES = 1000
 
 _plans = Recent(64)
@@ -104,11 +106,16 @@ def _best_graph(formula: Formula, snapshot: Snapshot, options: Options) -> Plann
 
 
 def _graphs(sizing: Sizing, scheduler_s: float) -> Iterator[Compiled]:
-    yield (first := compile_formula(sizing, sizing.even_grains(), may_cut=True))
-    if first.is_cut:
-        yield compile_formula(sizing, sizing.even_grains(), may_cut=False)
+    for may_cut in (True, False):
+        yield (plain := compile_formula(sizing, Grain(sizing.even_grains(), may_cut)))
+        if sizing.is_remote and max(sizing.depth) > 1:
+            chained = compile_formula(sizing, Grain(sizing.even_grains(), may_cut, _CHAIN_S))
+            if chained.has_chains:
+                yield chained
+        if not plain.is_cut:
+            break
     if (grains := sizing.tapered_grains(scheduler_s)) is not None:
-        yield compile_formula(sizing, grains, may_cut=False)
+        yield compile_formula(sizing, Grain(grains, may_cut=False))
 
 
 def _with_best_team(planned: Planned) -> Planned:
