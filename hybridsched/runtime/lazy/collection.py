@@ -18,6 +18,7 @@ import numpy as np
 from dask.core import flatten, get_dependencies
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
+from dask.utils import ensure_dict
 
 from hybridsched.backends.host_memory import Array
 from hybridsched.model.dtypes import DType
@@ -72,7 +73,7 @@ def graph(root: Lazy) -> HighLevelGraph:
 
 def fused(dsk: Mapping[Any, Any], keys: Any, **_: Any) -> HighLevelGraph:
     tasks, steps = dict[Any, Any](), dict[Any, Step]()
-    for key, task in dict(dsk).items():
+    for key, task in ensure_dict(dsk).items():
         if isinstance(function := getattr(task, "func", None), _Evaluate):
             steps[key] = function.step
         else:
