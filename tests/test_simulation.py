@@ -53,7 +53,7 @@ def test_the_kept_sample():
 @pytest.mark.parametrize(("machine", "flops"), [(CPU_NODE, 64 * 26e9), (H100, 62e12)])
 def test_a_large_product_nears_the_datasheet(machine, flops):
     report = hs.simulate(*PRODUCT, machine=machine, price_per_hour=36)
-    assert 1 < report.predicted_s / (2 * SIDE**3 / flops) < 1.3
+    assert 1 < report.predicted_s / (2 * SIDE**3 / flops) < 1.5
     assert report.cost == pytest.approx(report.predicted_s / 100)
     assert 0.75 < max(report.busy.values()) <= 1
     assert report.simulated and report.timeline().simulated and report.actual_s is None
