@@ -26,6 +26,7 @@ from benchmarks import (
     paths,
     predictions,
     routing,
+    scaling,
     spilling,
     streaming,
 )
@@ -43,7 +44,8 @@ BENCHMARKS = {
         mps_routing.mps_routing,
         *(streaming.streaming, amplitude.amplitude, predictions.predictions, paths.paths),
         *(graphs.mixed_graph, graphs.graph_routing, clusters.cluster_jobs, clusters.handover),
-        spilling.spilling,
+        *(spilling.spilling, scaling.scaling, scaling.graph_time, scaling.many_slices),
+        scaling.graph_memory,
     )
 }
 LINE = "{:<40} {:>9} {:>9} {:>9} {:>7} {:<10} {}"

@@ -11,8 +11,8 @@ from benchmarks.mps_timing import LANCZOS_STEPS, timing, within
 from hybridsched.apps import mps
 
 MIB = 2**20
-SITES, BOND, RAMP = 100, 1000, (16, 64, 256, 512)
-MEMORY_LIMIT = 192 * MIB
+SITES, BOND, RAMP = 64, 1000, (16, 64, 256, 512)
+MEMORY_LIMIT = 160 * MIB
 HOST_LIMITS = {"host memory": 8192 * MIB, "disk": MEMORY_LIMIT}
 CHANNELS = 5  # of the Heisenberg chain's operator
 

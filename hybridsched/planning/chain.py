@@ -1,5 +1,6 @@
 """The operation that runs several contractions in turn: the terms of a sum, or small steps."""
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -12,11 +13,14 @@ from hybridsched.errors import MemoryLimitError
 from hybridsched.model.bounds import Bounds
 from hybridsched.model.dtypes import DType, gpu_supports
 from hybridsched.model.network import Shape, Term, dense_strides, fold
+from hybridsched.model.units import KIB
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.tree import Tree
 
 OUTPUT, SCRATCH = -1, -2
 _PER_LINK_S = 2e-6
+_PACKED_BYTES = 256 * KIB
+_FEW_OPERANDS = 4  # a link with more packs its own
 
 
 class Use(NamedTuple):
@@ -41,20 +45,26 @@ class Link(NamedTuple):
     """The operands and then the output."""
 
 
-@dataclass
+class _Reading(NamedTuple):
+    shape: Shape
+    whole_uses: int
+    is_for_small_links: bool
+
+
+@dataclass(frozen=True)
 class Fitted:
     """A chain on one device. `device` has the memory that is left for each link."""
 
     device: Device
     arrays: list[tuple[Operand, ...]]
-    """For each link. Equal ones are one object."""
+    """For each link. Links of the same work on like arrays have the same object."""
     staged: list[int]
     """The inputs that are copied to the GPU first, since several links read them."""
+    packed: list[int]
+    """The small inputs, which go there first in one copy."""
     makes_output: bool
     """Whether the output is made on the GPU, and copied out at the end."""
     demand: Demand
-    loaded: Any = None
-    """For the runtime's use."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,17 +101,20 @@ class Chain:
         bytes_out = makes_output * math.prod(self.shape) * itemsize
         if makes_output:
             output = Operand(self.dtype, dense_strides(self.shape), here)
-        staged = self._staged(device, inputs) if link else {}
-        sizes = [math.prod(shape) * inputs[i].dtype.itemsize for i, shape in staged.items()]
-        for i, shape in staged.items():
-            inputs[i] = Operand(inputs[i].dtype, dense_strides(shape), here)
+        staged, packed = self._staged(device, inputs) if link else ({}, {})
+        sizes = [*staged.values(), sum(packed.values())] if packed else [*staged.values()]
+        arrived = functools.cache(lambda shape, dtype: Operand(dtype, dense_strides(shape), here))
+        for i in (*staged, *packed):
+            inputs[i] = arrived(self._read[i].shape, inputs[i].dtype)
         held = sum(map(_allocated, (bytes_out, self.scratch * itemsize, *sizes)))
         if held >= device.memory_bytes:
             raise MemoryLimitError(
                 f"a sum or a group of small steps needs {held:,} bytes and more but "
                 f"{device.name} may use {device.memory_bytes:,}; raise memory_limit"
             )
-        inner = replace(device, memory_bytes=device.memory_bytes - held, remote_bytes_per_s=None)
+        inner = replace(
+            device, memory_bytes=_rounded(device.memory_bytes - held), remote_bytes_per_s=None
+        )
         wholes = [*inputs, Operand(self.dtype, (1,), here), output]
         linked, counts = self._linked(wholes)
         demands = [(work.demand(inner, each), n) for (work, each), n in counts.items()]
@@ -113,7 +126,7 @@ class Chain:
             sum(map(link.upload, sizes)) + makes_output * link.download(bytes_out) if link else 0
         )
         if rate := device.remote_bytes_per_s:
-            read = (math.prod(self._read[i][0]) * x.dtype.itemsize for i, x in enumerate(inputs))
+            read = (math.prod(self._read[i].shape) * x.dtype.itemsize for i, x in enumerate(inputs))
             copies_s += (sum(read) + math.prod(self.shape) * itemsize) / rate
         demand = Demand(
             total_s=total("total_s") + copies_s + len(self.links) * _PER_LINK_S,
@@ -125,26 +138,34 @@ class Chain:
             pieces=total("pieces"),
             multiply_adds=total("multiply_adds"),
         )
-        return Fitted(inner, linked, list(staged), makes_output, demand)
+        return Fitted(inner, linked, list(staged), list(packed), makes_output, demand)
 
     @cached_property
-    def _read(self) -> dict[int, tuple[Shape, int]]:
-        """Each input's shape, and how many links read the whole of it."""
-        read: dict[int, tuple[Shape, int]] = {}
+    def _read(self) -> dict[int, _Reading]:
+        read: dict[int, _Reading] = {}
         for link in self.links:
+            is_small = len(link.uses) <= _FEW_OPERANDS + 1
             for use in link.uses:
-                read[use.array] = use.shape, read.get(use.array, ((), 0))[1] + use.is_whole
+                _, uses, are_small = read.get(use.array, ((), 0, True))
+                are_small = are_small and is_small and use.is_whole
+                read[use.array] = _Reading(use.shape, uses + use.is_whole, are_small)
         return read
 
-    def _staged(self, device: Device, inputs: list[Operand]) -> dict[int, Shape]:
-        staged, room = {}, device.memory_bytes // 4
-        for i, each in enumerate(inputs):
-            shape, uses = self._read[i]
-            if uses > 1 and each.homes == ON_HOST and not each.resident:
-                nbytes = _allocated(math.prod(shape) * each.dtype.itemsize)
-                if nbytes <= room and each.dtype.isnative and gpu_supports(each.dtype):
-                    staged[i], room = shape, room - nbytes
-        return staged
+    def _staged(
+        self, device: Device, inputs: list[Operand]
+    ) -> tuple[dict[int, int], dict[int, int]]:
+        """The bytes of the inputs that go ahead alone, and of those that go ahead together."""
+        staged, packed, room = {}, {}, device.memory_bytes // 4
+        for i, each in enumerate(inputs if len(self.links) > 1 else ()):
+            shape, uses, is_for_small_links = self._read[i]
+            nbytes = math.prod(shape) * each.dtype.itemsize
+            if each.homes != ON_HOST or each.resident or _allocated(nbytes) > room:
+                continue
+            if is_for_small_links and nbytes <= _PACKED_BYTES and each.dtype == self.dtype:
+                packed[i], room = nbytes, room - nbytes
+            elif uses > 1 and each.dtype.isnative and gpu_supports(each.dtype):
+                staged[i], room = nbytes, room - _allocated(nbytes)
+        return staged, packed
 
     def _linked(
         self, wholes: list[Operand]
@@ -186,6 +207,12 @@ def viewed(whole: Operand, use: Use) -> Operand:
     if use.axes is not None and strides is not None:
         strides = fold(use.axes, use.shape, strides)[1]
     return replace(whole, strides=strides)
+
+
+def _rounded(nbytes: int) -> int:
+    """Down to four bits, so that the links of like chains share their routines."""
+    spare_bits = max(nbytes.bit_length() - 4, 0)
+    return nbytes >> spare_bits << spare_bits
 
 
 def _allocated(nbytes: int) -> int:

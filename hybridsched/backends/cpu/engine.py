@@ -1,7 +1,8 @@
 """Runs routines on this process's cores."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -32,6 +33,17 @@ class CpuEngine:
         self.kernels = Kernels(self.team)
         self._pool, self._caps_blas = pool, caps_blas
         self.prepare = functools.lru_cache(maxsize=256)(self._prepare)
+
+    @contextlib.contextmanager
+    def yielding(self) -> Iterator[None]:
+        """For work beside a GPU, whose copying threads would hold BLAS up at its barriers."""
+        token = object()
+        self.kernels.yielding.add(token)
+        try:
+            with limited_blas(1):
+                yield
+        finally:
+            self.kernels.yielding.remove(token)
 
     def _prepare(self, routine: Routine) -> Prepared:
         run = self._in_pieces(routine) if routine.cuts or routine.buffers else self._whole(routine)

@@ -28,6 +28,8 @@ _SMALL_COPY = 2**12
 class Kernels:
     def __init__(self, team: Team) -> None:
         self._team = team
+        self.yielding: set[object] = set()
+        """While anything is in it, BLAS has one thread and ours share large products out."""
 
     def step(self, instruction: Instruction, dtype: DType, adds: bool = False) -> Step:
         """Only a permutation can add to its output."""
@@ -49,15 +51,33 @@ class Kernels:
         b = _viewer(instruction.b, (*gemm.batch, k, n), _B, dtype)
         c = _viewer(instruction.c, (*gemm.batch, m, n), _C, dtype)
         parts = self._batch_parts(gemm)
-        if len(parts) < 2:
+        strips = self._strips(gemm)
+        if len(parts) < 2 and len(strips) < 2:
             return lambda x: np.matmul(a(x), b(x), c(x))
 
         def shared(buffers: Buffers) -> None:
             left, right, out = a(buffers), b(buffers), c(buffers)
-            with limited_blas(1):
-                self._team.run(lambda at: np.matmul(left[at], right[at], out[at]), parts)
+            if len(parts) > 1:
+                with limited_blas(1):
+                    self._team.run(lambda at: np.matmul(left[at], right[at], out[at]), parts)
+            elif not self.yielding:
+                np.matmul(left, right, out)
+            elif m.extent >= n.extent:
+                self._team.run(
+                    lambda at: np.matmul(left[..., at, :], right, out[..., at, :]), strips
+                )
+            else:
+                self._team.run(lambda at: np.matmul(left, right[..., at], out[..., at]), strips)
 
         return shared
+
+    def _strips(self, gemm: Gemm) -> list[slice]:
+        """Of the result's longer side."""
+        m, n, k, threads = gemm.m.extent, gemm.n.extent, gemm.k.extent, self._team.threads
+        elements = gemm.count * (m * k + k * n + m * n)
+        worth = gemm.multiply_adds // _GEMM_WORK_PER_THREAD + elements // _GEMM_ELEMENTS_PER_THREAD
+        step = -(-max(m, n) // max(min(worth // 8, threads), 1))
+        return [slice(at, at + step) for at in range(0, max(m, n), step)]
 
     def _batch_parts(self, gemm: Gemm) -> list[tuple[Any, ...]]:
         """Parts of a long batch for our threads: BLAS's own meet at a barrier in every product."""

@@ -141,6 +141,13 @@ class LoadedRoutine:
         self.offsets = np.zeros(arrays + 1, np.int64)
         self.offsets[list(routine.packed)] = list(routine.packed.values())
         self._only = None if staged or routine.cuts else self.programs[()]
+        self.can_queue = self._only is not None and not routine.workspace_bytes
+
+    def queue(self, arrays: Sequence[Any]) -> None:
+        """Launch without waiting, within `GpuEngine.computing`. The arrays must outlive that."""
+        assert self._only is not None
+        pointers = np.array([*[array.data.ptr for array in arrays], 0], np.int64)
+        self._only.launch(pointers, self.routine.adds)
 
     def __call__(self, arrays: Sequence[Any], on_piece: OnPiece) -> None:
         card = self.engine.card

@@ -68,10 +68,14 @@ class Sizing:
                 timed = self.timed[position] = self._time_product(position, what)
                 self._level_s[self.depth[-1], timed.kind] += timed.seconds
         self.total_s = sum(self._level_s.values())
+        busiest = max(
+            self._counts, key=lambda x: sum(s for (_, y), s in self._level_s.items() if x == y)
+        )
+        self._busiest_count = self._counts[busiest]
 
     @property
     def grain_s(self) -> float:
-        return least_task_s(len(self.devices)) if self.is_remote else _LOCAL_GRAIN_S
+        return least_task_s(self._busiest_count) if self.is_remote else _LOCAL_GRAIN_S
 
     def plain(self, position: int) -> Contraction:
         entry = self.formula.entries[position]
@@ -123,17 +127,15 @@ class Sizing:
         """The time of each bundle in turn."""
         return itertools.repeat(self.grain_s)
 
-    def tapered_grains(self, scheduler_s: float) -> Iterator[float] | None:
-        """One bundle a device, where more would wait for the scheduler. Later ones start later."""
-        devices = (
-            max(self._counts[timed.kind] for timed in self.timed.values()) if self.timed else 1
-        )
-        if not scheduler_s or devices == 1 or self.total_s > 8 * devices * self.grain_s:
-            return None
-        count = max(min(devices, int(math.sqrt(2 * self.total_s / scheduler_s))), 1)
-        mean_s = self.total_s / count
-        grains = (mean_s + ((count - 1) / 2 - k) * scheduler_s for k in range(count))
-        return itertools.chain(grains, itertools.repeat(mean_s))
+    def single_waves(self, scheduler_s: float) -> Iterator[Iterator[float]]:
+        """One bundle a device, where more would wait for the scheduler. Later ones may be less."""
+        devices = self._busiest_count
+        if scheduler_s and devices > 1 and self.total_s <= 8 * devices * self.grain_s:
+            count = max(min(devices, int(math.sqrt(2 * self.total_s / scheduler_s))), 1)
+            mean_s = self.total_s / count
+            tapered = (mean_s + ((count - 1) / 2 - k) * scheduler_s for k in range(count))
+            yield itertools.repeat(mean_s)
+            yield itertools.chain(tapered, itertools.repeat(mean_s))
 
     def _time_product(self, position: int, product: Product) -> Timed:
         expression, inputs = product.expression, self.formula.entries[position].inputs

@@ -83,7 +83,9 @@ class Dispatcher:
 
     def start(self, job: Job, deliver: Callable[[], Any], tidy: Callable[[], None]) -> None:
         """`deliver` gives the job's value, and `tidy` follows any end."""
-        self._job, self._deliver, self._tidy = job, deliver, tidy
+        self._job = job
+        self._deliver: Callable[[], Any] = deliver
+        self._tidy = tidy
         is_near = all(member.is_local for member in self._members.values())
         with self._supplies.filling(self._schedule if is_near else None, job.cancel):
             job._follow(self)
@@ -110,8 +112,11 @@ class Dispatcher:
             self._cancel(list(self._flying))
             self._latest.clear()
             self._supplies.close()
-        self._tidy()
-        return self._driver.record()
+        record, tidy = self._driver.record(), self._tidy
+        # The driver refers to us, and the results' memory must not wait for the collector.
+        self._deliver = self._tidy = lambda: None
+        tidy()
+        return record
 
     def advance(self) -> None:
         if self._members:

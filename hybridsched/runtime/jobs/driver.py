@@ -133,6 +133,7 @@ class Driver:
         self._ledger.remove(self)
         arrays = [array for sent in self._sent.values() for array in sent.arrays]
         self._sent.clear()
+        self._results = {}
         self._crew.store.clear()
         return arrays
 
@@ -209,6 +210,7 @@ class Driver:
             operation=task.operation,
             inputs=tuple(inputs),
             copies=assignment.copies,
+            pinned=tuple([i for i, each in enumerate(assignment.route.arrays) if each.pinned]),
             destination=destination,
             stays=assignment.route.stays,
             is_held=assignment.is_held,

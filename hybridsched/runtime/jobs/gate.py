@@ -4,17 +4,16 @@ The owner copies them in the order in which the task's pieces read them, and cou
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from hybridsched.backends import host_memory
 from hybridsched.backends.cpu.engine import OnPiece
 from hybridsched.backends.host_memory import Array
-from hybridsched.cost.operation import Operation
+from hybridsched.cost.operation import Operand, Operation
 from hybridsched.cost.profile import Device
 from hybridsched.model.routine import Cut, Routine, count_pieces, part_of
 from hybridsched.planning.contraction import Contraction
-from hybridsched.runtime.execution import describe
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.shared import SharedArray
 from hybridsched.scheduling.router import Schedule
@@ -51,7 +50,11 @@ def fill(routine: Routine, pairs: Mapping[int, tuple[Array, Array]], counter: Ar
 
 
 def behind(
-    gate: Gate, operation: Operation, device: Device, arrays: Sequence[Any], on_piece: OnPiece
+    gate: Gate,
+    operation: Operation,
+    device: Device,
+    operands: tuple[Operand, ...],
+    on_piece: OnPiece,
 ) -> Callable[[], None]:
     """Waits for the first piece, and gives an `on_piece` that waits for each next one.
 
@@ -69,7 +72,7 @@ def behind(
                 return
             time.sleep(_POLL_S)
 
-    routine = operation.routine(device, tuple(map(describe, arrays)))
+    routine = operation.routine(device, operands)
     if isinstance(routine, Routine) and routine.cuts == gate.cuts:
         needed = 0
     wait()

@@ -171,9 +171,11 @@ class _Attempt:
                 on_failure.callback(shelf.store.drop, ticket.handle)
             else:
                 out = execution.new_output(self._device, shape, dtype, stays)
+            arrays.append(out)
+            operands = execution.describe_all(arrays, ticket.pinned if self._on_gpu else ())
             if ticket.gate:
-                on_piece = behind(ticket.gate, operation, self._device, [*arrays, out], on_piece)
-            execution.run_task(operation, self._device, [*arrays, out], on_piece)
+                on_piece = behind(ticket.gate, operation, self._device, operands, on_piece)
+            execution.run_task(operation, self._device, operands, arrays, on_piece)
             on_failure.pop_all()
         if stays:
             shelf.keep(ticket.handle, out)

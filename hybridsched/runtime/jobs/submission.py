@@ -54,7 +54,10 @@ class Submission:
             return job
         dense = [placement.Planned(each.shape, each.dtype) for each in order.arrays]
         *inputs, output = placement.describe(expression, dense, None, work.dtype)
-        arrays = (*map(self._where_held, inputs, order.arrays), output)
+        arrays = (
+            *map(self._where_held, inputs, order.arrays),
+            replace(output, pinned=True),
+        )  # a reused block is
         ledger, host_bytes = (
             facilities.ledger,
             placement.budget(free_bytes / 2, options.memory_limit),

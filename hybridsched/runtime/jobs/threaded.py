@@ -36,7 +36,9 @@ def run_schedule(
     results: Mapping[int, Array],
     progress: Callable[[float], None] | None = None,
 ) -> Record:
-    with contextlib.closing(_Threads(schedule, operands)) as crew:
+    is_mixed = len({route.device.kind for route in schedule.routes}) > 1
+    cores = this_machine().cpu.yielding() if is_mixed else contextlib.nullcontext()
+    with cores, contextlib.closing(_Threads(schedule, operands)) as crew:
         driver = Driver(schedule, results, crew, Ledger(), may_use_cores=False)
         while not driver.router.is_done:
             driver.advance()

@@ -57,6 +57,8 @@ class Ticket:
     inputs: tuple[Input, ...]
     copies: Mapping[int, int]
     """The handles under which inputs are on the GPU, or are to be put there, by position."""
+    pinned: tuple[int, ...]
+    """The positions, among the inputs and the output, that were planned as page-locked."""
     destination: Source | None
     """Without one, the result is held or else sent back."""
     stays: bool

@@ -114,7 +114,7 @@ def _graphs(sizing: Sizing, scheduler_s: float) -> Iterator[Compiled]:
                 yield chained
         if not plain.is_cut:
             break
-    if (grains := sizing.tapered_grains(scheduler_s)) is not None:
+    for grains in sizing.single_waves(scheduler_s):
         yield compile_formula(sizing, Grain(grains, may_cut=False))
 
 
