@@ -103,17 +103,19 @@ def test_dask_computes_on_the_cluster(cluster):
     a = random(200, 200)
     v = product(hs.lazy(da.from_array(a, chunks=150)), a)
     w = v + 2 * hs.contract("ab->ba", v)
-    expected = a @ a + 2 * (a @ a).T
-    for found in (
-        dask.compute(v, w)[1],
-        dask.persist(w)[0].compute(),
-        cluster.client.compute(w).result(),
+
+    def routed(dask_scheduler):
+        prefixes = dask_scheduler.task_prefixes.values()
+        return sum(x.state_counts["memory"] for x in prefixes if x.name.endswith(("-cpu", "-gpu")))
+
+    for compute in (
+        lambda: dask.compute(v, w)[1],
+        lambda: dask.persist(w)[0].compute(),
+        lambda: cluster.client.compute(w).result(),
     ):
-        assert_close(found, expected)
-    prefixes = cluster.client.run_on_scheduler(
-        lambda dask_scheduler: [*dask_scheduler.task_prefixes]
-    )
-    assert "route-graph" in prefixes and any(x.startswith("contract-batch") for x in prefixes)
+        before = cluster.client.run_on_scheduler(routed)
+        assert_close(compute(), a @ a + 2 * (a @ a).T)
+        assert cluster.client.run_on_scheduler(routed) > before
 
 
 def test_a_chain_of_steps_is_few_tasks(cluster, monkeypatch):
