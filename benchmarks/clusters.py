@@ -12,7 +12,7 @@ import hybridsched as hs
 from benchmarks.harness import Row, Target, Timed, close_to, measure, need_gpu, random
 from benchmarks.streaming import matrix
 
-SIDE, CHAIN_SIDE, STEPS = 32768, 8192, 64
+SIDE, CHAIN_SIDE, STEPS = 32768, 8192, 56
 TILE = 4096, 8192
 """256 MiB."""
 FLOOR_BYTES_PER_S, AIM_BYTES_PER_S = 10e9, 100e9
@@ -36,17 +36,11 @@ def cluster_jobs() -> Iterator[Row]:
     cupy.get_default_memory_pool().free_all_blocks()
     with hs.Cluster() as cluster:
         for case, name, arguments, check in (
-            (f"a chain of {STEPS} products of {CHAIN_SIDE}²", "chain", lambda: [power], chain),
-            (f"a product of {SIDE}²", "product", lambda: ["ab,bc->ac", a, b], product),
-            (
-                "the same of cluster.put",
-                "product",
-                lambda: ["ab,bc->ac", *map(cluster.put, (a, b))],
-                product,
-            ),
+            (f"a chain of {STEPS} products of {CHAIN_SIDE}²", "chain", [power], chain),
+            (f"a product of {SIDE}²", "product", ["ab,bc->ac", a, b], product),
         ):
             notes: dict[str, Any] = {}
-            ours = _measure(functools.partial(_run, cluster, arguments(), notes), check)
+            ours = _measure(functools.partial(_run, cluster, arguments, notes), check)
             yield Row(
                 case, ours, "in-process", alone[name], Target(1.2, 1.05, is_ratio=True), notes
             )

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from references import DATA, assert_close, random
 
+from hybridsched.backends.cpu.engine import CpuEngine
+from hybridsched.backends.host_memory import HostPool
 from hybridsched.cost.operation import Operand
 from hybridsched.cost.profile import NOMINAL_CPU, Device
 from hybridsched.cost.records import profile_from_record
@@ -132,6 +134,16 @@ def test_every_graph_gives_the_same_result_on_threads(second, equation):
             assert_close(out, np.einsum(equation, *operands, optimize=True))
         names |= {task.name for task in graph.tasks}
     assert names >= {"subtree", "root", "tile"}
+
+
+@pytest.mark.parametrize("shape", [(4096, 300, 1), (1, 300, 4096), (300, 301, 302), (5, 9000, 7)])
+def test_products_in_strips_beside_a_gpu(shape):
+    (m, k, n), engine = shape, CpuEngine(4, HostPool(0))
+    a, b, out = random(m, 8 * k), random(8 * k, n), np.full((m, n), np.nan)
+    work, arrays = problem("ab,bc->ac", [a.shape, b.shape])
+    with engine.yielding():
+        engine.prepare(work.routine(CPU, arrays))([a, b, out], None)
+    assert_close(out, a @ b)
 
 
 def settle(predicted_s, actual_s):

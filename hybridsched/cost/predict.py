@@ -46,6 +46,9 @@ _STAGED_SHARE_OF_PINNED = 0.85
 # The share of the shorter of copies and compute that jitter keeps from being hidden.
 _OVERLAP_LOSS = 0.05
 
+PYTHON_S = 2e-4
+"""Steps this short spend most of their time in the interpreter."""
+
 DTYPE_NAMES = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}
 """By `dtype.char`, since `dtype.name` takes microseconds."""
 

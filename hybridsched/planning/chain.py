@@ -18,7 +18,7 @@ from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.tree import Tree
 
 OUTPUT, SCRATCH = -1, -2
-_PER_LINK_S = 2e-6
+_PER_LINK_S = {"cpu": 5e-6, "gpu": 4e-5}  # Python, for a link's views and its launch
 _PACKED_BYTES = 256 * KIB
 _FEW_OPERANDS = 4  # a link with more packs its own
 
@@ -128,9 +128,10 @@ class Chain:
         if rate := device.remote_bytes_per_s:
             read = (math.prod(self._read[i].shape) * x.dtype.itemsize for i, x in enumerate(inputs))
             copies_s += (sum(read) + math.prod(self.shape) * itemsize) / rate
+        python_s = len(self.links) * _PER_LINK_S[device.kind]
         demand = Demand(
-            total_s=total("total_s") + copies_s + len(self.links) * _PER_LINK_S,
-            compute_s=total("compute_s"),
+            total_s=total("total_s") + copies_s + python_s,
+            compute_s=total("compute_s") + python_s,
             transfer_s=total("transfer_s") + copies_s,
             bytes_in=total("bytes_in") + sum(sizes),
             bytes_out=total("bytes_out") + bytes_out,

@@ -10,15 +10,13 @@ import numpy as np
 
 from hybridsched.backends import tracing
 from hybridsched.backends.cpu.engine import OnPiece
+from hybridsched.cost.predict import PYTHON_S
 from hybridsched.model.bounds import region_from
 from hybridsched.model.reader import Reader
 from hybridsched.model.routine import part_of
 from hybridsched.planning.chain import Chain, Fitted, Use
 from hybridsched.runtime.arrays import folded
 from hybridsched.runtime.machine import this_machine
-
-# Links shorter than this are neither timed one by one nor, on a GPU, waited for.
-_SHORT_LINK_S = 3e-4
 
 
 class ChainRun:
@@ -41,9 +39,9 @@ class ChainRun:
         scratch = self._empty((chain.scratch,), chain.dtype) if chain.scratch else None
         made = self._empty(chain.shape, chain.dtype) if fitted.makes_output else out
         wholes = [*inputs, scratch, made]
-        if fitted.demand.total_s > _SHORT_LINK_S * len(chain.links):
+        if fitted.demand.total_s > PYTHON_S * len(chain.links):
             self._run(wholes, on_piece, may_queue=False)
-        else:
+        else:  # short links are neither timed one by one nor, on a GPU, waited for
             with (
                 _as_one_span(),
                 self._engine.computing() if self._on_gpu else contextlib.nullcontext(),

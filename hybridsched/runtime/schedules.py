@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hybridsched.cost.operation import Graph, Operand, Operation
+from hybridsched.cost.operation import Operand, Operation
 from hybridsched.cost.profile import Device
 from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.model.network import dense_strides
@@ -80,7 +80,7 @@ def cut_schedule(
     for team in _teams(snapshot):
         mixed = len({device.kind for device in team}) > 1
         margin = _MIXED_DEVICES if mixed else _FOR_SHORT_TASKS if wanted else _LIKE_DEVICES
-        if run_s < 2 * least_task_s(len(team)) or _ideal_s(whole.graph, team) > margin * best_s:
+        if run_s < 2 * least_task_s(len(team)) or _ideal_s(whole, team) > margin * best_s:
             continue
         idle = _others(snapshot, team, "left idle: the job ends no sooner with it")
         fastest = whole.routes[0].device.profile
@@ -101,12 +101,13 @@ def _teams(snapshot: Snapshot) -> Iterator[Sequence[Device]]:
         yield snapshot.devices
 
 
-def _ideal_s(whole: Graph, team: Sequence[Device]) -> float:
+def _ideal_s(whole: Schedule, team: Sequence[Device]) -> float:
     """The time if the work could be shared out without loss."""
-    task, rate = whole.tasks[0], 1e-300
+    task, slowdown, rate = whole.graph.tasks[0], whole.snapshot.slowdown, 1e-300
     for device in team:
         with contextlib.suppress(DeviceError, MemoryLimitError):
-            rate += 1 / task.operation.demand(device, task.arrays).total_s
+            total_s = task.operation.demand(device, task.arrays).total_s
+            rate += 1 / (total_s * slowdown.get(device.name, 1.0))
     return 1 / rate
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hybridsched.cost import links
 from hybridsched.cost.operation import Operand
+from hybridsched.cost.predict import PYTHON_S
 from hybridsched.cost.profile import Kind
 from hybridsched.errors import InputError
 from hybridsched.scheduling.queues import Queue, Ready
@@ -100,6 +101,8 @@ class Choice:
         teams = self._able(ready)
         tried = dict.fromkeys(self._open_seats(ready, teams, len(queue)))
         offers = [x for seat in tried if (x := self._offer(ready, seat))]
+        if any(team.device.kind == kind for team in teams):
+            offers = [x for x in offers if x.seat.device.kind == kind or not _is_python(x)]
         if not offers:
             return None
 
@@ -121,7 +124,9 @@ class Choice:
             return rival
         if not is_suited:
             gain = self.count(seat.device.kind) / estimate.run_s
-            if gain < _USEFUL_SHARE * devices / rival.estimate.run_s:
+            # Feeding a GPU would take the cores longer than the work itself.
+            is_no_help = kind == "cpu" and estimate.demand.transfer_s > rival.estimate.run_s
+            if is_no_help or gain < _USEFUL_SHARE * devices / rival.estimate.run_s:
                 return None
         end_s = late_s(offer) - self._now_s + ready.tail_s
         return offer if end_s <= self._drain_s(kind, queue) else None
@@ -235,3 +240,10 @@ class Choice:
             demand, wait_s, run_s, self._now_s + max(wait_s, device.dispatch_s) + run_s
         )
         return Offer(ready, seat, estimate, arrays, fetch_s, local_bytes, tuple(from_peers), stays)
+
+
+def _is_python(offer: Offer) -> bool:
+    """The devices of one process share its interpreter, so they cannot share such work out."""
+    demand = offer.estimate.demand
+    is_short = demand.pieces > 1 and demand.total_s < PYTHON_S * demand.pieces
+    return is_short and not offer.seat.device.dispatch_s

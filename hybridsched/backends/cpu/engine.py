@@ -40,7 +40,7 @@ class CpuEngine:
         token = object()
         self.kernels.yielding.add(token)
         try:
-            with limited_blas(1):
+            with limited_blas(max(self.team.threads // 2, 1)):
                 yield
         finally:
             self.kernels.yielding.remove(token)

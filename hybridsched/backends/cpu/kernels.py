@@ -1,5 +1,6 @@
 """Each instruction as a function of a program's buffers."""
 
+import itertools
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ _A, _B, _C = 1, 2, 3  # the places of the strides in a loop
 _DIRECT_WORK_PER_THREAD = 2**18
 _GEMM_WORK_PER_THREAD = 2**22
 _GEMM_ELEMENTS_PER_THREAD = 2**17
+_LEAST_STRIP_ELEMENTS = 512  # for a smaller result, numpy.matmul holds the GIL
 _SMALL_COPY = 2**12
 
 
@@ -29,7 +31,7 @@ class Kernels:
     def __init__(self, team: Team) -> None:
         self._team = team
         self.yielding: set[object] = set()
-        """While anything is in it, BLAS has one thread and ours share large products out."""
+        """While anything is in it, our threads share large products out, and not those of BLAS."""
 
     def step(self, instruction: Instruction, dtype: DType, adds: bool = False) -> Step:
         """Only a permutation can add to its output."""
@@ -58,26 +60,27 @@ class Kernels:
         def shared(buffers: Buffers) -> None:
             left, right, out = a(buffers), b(buffers), c(buffers)
             if len(parts) > 1:
-                with limited_blas(1):
-                    self._team.run(lambda at: np.matmul(left[at], right[at], out[at]), parts)
+                views = [(left[at], right[at], out[at]) for at in parts]
             elif not self.yielding:
                 np.matmul(left, right, out)
+                return
             elif m.extent >= n.extent:
-                self._team.run(
-                    lambda at: np.matmul(left[..., at, :], right, out[..., at, :]), strips
-                )
+                views = [(left[..., at, :], right, out[..., at, :]) for at in strips]
             else:
-                self._team.run(lambda at: np.matmul(left, right[..., at], out[..., at]), strips)
+                views = [(left, right[..., at], out[..., at]) for at in strips]
+            with limited_blas(1):
+                self._team.run(lambda arrays: np.matmul(*arrays), views)
 
         return shared
 
     def _strips(self, gemm: Gemm) -> list[slice]:
-        """Of the result's longer side."""
+        """Of the result's longer side; none if they would leave most threads idle."""
         m, n, k, threads = gemm.m.extent, gemm.n.extent, gemm.k.extent, self._team.threads
         elements = gemm.count * (m * k + k * n + m * n)
         worth = gemm.multiply_adds // _GEMM_WORK_PER_THREAD + elements // _GEMM_ELEMENTS_PER_THREAD
-        step = -(-max(m, n) // max(min(worth // 8, threads), 1))
-        return [slice(at, at + step) for at in range(0, max(m, n), step)]
+        count = min(worth // 8, threads, gemm.count * m * n // _LEAST_STRIP_ELEMENTS, max(m, n))
+        ends = [max(m, n) * i // count for i in range(count + 1)] if 4 * count >= threads else []
+        return [slice(*pair) for pair in itertools.pairwise(ends)]
 
     def _batch_parts(self, gemm: Gemm) -> list[tuple[Any, ...]]:
         """Parts of a long batch for our threads: BLAS's own meet at a barrier in every product."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from hybridsched.cost.predict import PYTHON_S
 from hybridsched.model.dtypes import compute_dtype
 from hybridsched.model.units import MIB
 from hybridsched.planning.arena import padded
@@ -70,7 +71,8 @@ class Grouping:
         parts = sizing.parts(each.position, timed) if self._grain.may_cut else 1
         room = min(self._room, _BUNDLE_BYTES)
         is_small = timed.seconds < self._bundle_s and nbytes <= room // 2 and parts == 1
-        key = likeness, max([x.number for x in read if not x.is_bundle], default=-1)
+        waits_for = max([x.number for x in read if not x.is_bundle], default=-1)
+        key = likeness, waits_for, timed.seconds < PYTHON_S and not sizing.is_remote
         group = self._growing.get(key) if is_small else None
         if group and group.left_s < timed.seconds / 2:
             self._owed_s, group = group.left_s, None  # the next makes up for this one's rounding

@@ -158,7 +158,8 @@ class Driver:
                 store.drop(part.handle)
         for target in progress.spent_targets:
             store.drop(("array", target))
-        self._ledger.observe(name, assignment.modelled_s, outcome.busy_s, time.monotonic())
+        if outcome.busy_s is not None:
+            self._ledger.observe(name, assignment.modelled_s, outcome.busy_s, time.monotonic())
         if reasons := self._left.get(work.number):
             route = replace(route, rejected={**route.rejected, **reasons})
         if not work.parts:

@@ -86,7 +86,7 @@ class Station:
             spans.append(Span("compute", start_s, end_s))
         shift_s = time.time() - time.perf_counter()
         shifted = (Span(lane, a + shift_s, b + shift_s, nbytes) for lane, a, b, nbytes in spans)
-        return Outcome(value, end_s - start_s, busy_s, tuple(shifted))
+        return Outcome(value, end_s - start_s, None if ticket.gate else busy_s, tuple(shifted))
 
     def _persevere(
         self, ticket: Ticket, dependencies: Sequence[Any], on_piece: OnPiece

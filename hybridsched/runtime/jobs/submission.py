@@ -1,5 +1,7 @@
 """Plans a contraction or some lazy arrays for a cluster's workers, and starts the job."""
 
+import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.backends.host_memory import Array
+from hybridsched.backends.host_memory import POOLED_BYTES, Array
 from hybridsched.cost.operation import ON_HOST, Operand
 from hybridsched.errors import DeviceError
 from hybridsched.model.subscripts import Subscripts
@@ -17,6 +19,7 @@ from hybridsched.runtime.arrays import as_operands, host_copy
 from hybridsched.runtime.jobs.dispatch import Dispatcher, Facilities
 from hybridsched.runtime.jobs.job import Job
 from hybridsched.runtime.jobs.supplies import ClusterResident, Supplies
+from hybridsched.runtime.lazy.array import is_dask_array
 from hybridsched.runtime.lazy.local import dense_operand, on_host_operand
 from hybridsched.runtime.lazy.outputs import Outputs
 from hybridsched.runtime.lazy.planner import Wanted, plan_formula
@@ -54,10 +57,7 @@ class Submission:
             return job
         dense = [placement.Planned(each.shape, each.dtype) for each in order.arrays]
         *inputs, output = placement.describe(expression, dense, None, work.dtype)
-        arrays = (
-            *map(self._where_held, inputs, order.arrays),
-            replace(output, pinned=True),
-        )  # a reused block is
+        arrays = (*map(self._shared, inputs, order.arrays), replace(output, pinned=True))
         ledger, host_bytes = (
             facilities.ledger,
             placement.budget(free_bytes / 2, options.memory_limit),
@@ -125,13 +125,20 @@ class Submission:
         """As workers will find it."""
         if isinstance(stored := _by_reference(value), Stored):
             return on_host_operand(stored.shape, stored.strides, stored.dtype)
-        return self._where_held(dense_operand(value.shape, value.dtype), value)
+        return self._shared(dense_operand(value.shape, value.dtype), value)
 
-    def _where_held(self, operand: Operand, value: Any) -> Operand:
+    def _shared(self, operand: Operand, value: Any) -> Operand:
+        """Shared blocks are page-locked once they are reused, and before that are slow anyway."""
         if not isinstance(value, ClusterResident) or value._owner is not self._facilities.client:
-            return operand
+            is_large = math.prod(value.shape) * value.dtype.itemsize >= POOLED_BYTES
+            return _pinned(operand) if is_large and not is_dask_array(value) else operand
         holders = {x.device.name for x in self._members if x.address in value._held}
         return replace(operand, homes=ON_HOST | holders, resident=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _pinned(operand: Operand) -> Operand:
+    return replace(operand, pinned=True)
 
 
 def _by_reference(value: Any) -> Any:

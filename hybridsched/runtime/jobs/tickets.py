@@ -76,8 +76,8 @@ class Outcome:
 
     value: Array | None = None
     seconds: float = 0.0
-    busy_s: float = 0.0
-    """Without the time in which the device's task before was still running."""
+    busy_s: float | None = None
+    """Less the overlap with the device's task before. None if it waited for its owner."""
     spans: tuple[Span, ...] = ()
     problem: Problem | None = None
     culprit: str = ""
