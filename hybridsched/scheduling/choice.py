@@ -100,33 +100,32 @@ class Choice:
     def _place(self, ready: Ready, kind: Kind, queue: Queue) -> Offer | None:
         teams = self._able(ready)
         tried = dict.fromkeys(self._open_seats(ready, teams, len(queue)))
-        offers = [x for seat in tried if (x := self._offer(ready, seat))]
-        if any(team.device.kind == kind for team in teams):
-            offers = [x for x in offers if x.seat.device.kind == kind or not _is_python(x)]
-        if not offers:
-            return None
+        has_suited = any(team.device.kind == kind for team in teams)
+
+        def offers(seats: Iterable[Seat]) -> Iterator[Offer]:
+            for each in filter(None, (self._offer(ready, seat) for seat in seats)):
+                if each.seat.device.kind == kind or not (has_suited and _hinders(each)):
+                    yield each
 
         def late_s(offer: Offer) -> float:
             is_other = offer.seat.device.kind != kind
             return offer.estimate.finish_s + is_other * (_MARGIN - 1) * offer.estimate.run_s
 
-        offer = min(offers, key=late_s)
+        if (offer := min(offers(tried), key=late_s, default=None)) is None:
+            return None
         seat, estimate = offer.seat, offer.estimate
         is_suited, devices = seat.device.kind == kind, max(self.count(kind), 1)
         is_as_good = is_suited and estimate.run_s <= _AS_GOOD * ready.best_s and not offer.fetch_s
         if is_as_good and estimate.wait_s <= queue.total_s / devices * bool(seat.running):
             return offer
-        rivals = (self._offer(ready, each) for each in self._soonest(ready, teams))
-        rival = min(filter(None, rivals), key=late_s, default=offer)
+        rival = min(offers(self._soonest(ready, teams)), key=late_s, default=offer)
         if late_s(rival) >= late_s(offer) - 1e-9:
             return offer
         if not rival.seat.running:
             return rival
         if not is_suited:
             gain = self.count(seat.device.kind) / estimate.run_s
-            # Feeding a GPU would take the cores longer than the work itself.
-            is_no_help = kind == "cpu" and estimate.demand.transfer_s > rival.estimate.run_s
-            if is_no_help or gain < _USEFUL_SHARE * devices / rival.estimate.run_s:
+            if _takes_from_cores(offer) or gain < _USEFUL_SHARE * devices / rival.estimate.run_s:
                 return None
         end_s = late_s(offer) - self._now_s + ready.tail_s
         return offer if end_s <= self._drain_s(kind, queue) else None
@@ -242,8 +241,13 @@ class Choice:
         return Offer(ready, seat, estimate, arrays, fetch_s, local_bytes, tuple(from_peers), stays)
 
 
-def _is_python(offer: Offer) -> bool:
-    """The devices of one process share its interpreter, so they cannot share such work out."""
+def _takes_from_cores(offer: Offer) -> bool:
+    """Whether feeding this GPU would take the cores longer than the work itself."""
+    return offer.seat.device.kind == "gpu" and offer.estimate.demand.transfer_s > offer.ready.best_s
+
+
+def _hinders(offer: Offer) -> bool:
+    """The devices of one process share its cores, and for short steps its interpreter."""
     demand = offer.estimate.demand
     is_short = demand.pieces > 1 and demand.total_s < PYTHON_S * demand.pieces
-    return is_short and not offer.seat.device.dispatch_s
+    return not offer.seat.device.dispatch_s and (is_short or _takes_from_cores(offer))
