@@ -76,7 +76,6 @@ class Connection:
         self._closed = False
         self.address: str = self.client.scheduler_info(n_workers=0)["address"]
         self.dashboard_link: str = self.client.dashboard_link
-        _allow_many_open_files()
         atexit.register(self.close)
         if not _is_on_worker():
             connections.append(self)
@@ -294,14 +293,3 @@ def _is_free(host: str, port: int) -> bool:
     with contextlib.suppress(OSError), socket.create_server((host, port)):
         return True
     return False
-
-
-def _allow_many_open_files() -> None:
-    """Each waiting job holds descriptors for its shared memory."""
-    with contextlib.suppress(ImportError, OSError, ValueError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-        if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -33,6 +33,7 @@ _lock = threading.Lock()
 class SharedBlock(Block):
     def __init__(self, nbytes: int, is_on_disk: bool = False) -> None:
         self.is_on_disk = is_on_disk
+        _allow_many_open_files()
         folder = os.environ.get("HYBRIDSCHED_SCRATCH") or tempfile.gettempdir()
         try:
             descriptor = self._create(folder, is_on_disk)
@@ -155,3 +156,15 @@ def domain() -> str:
     except OSError:
         place = socket.gethostname()
     return f"{place} {os.getuid() if hasattr(os, 'getuid') else ''}"
+
+
+@functools.cache
+def _allow_many_open_files() -> None:
+    """Each block holds two descriptors."""
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

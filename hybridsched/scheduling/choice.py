@@ -230,7 +230,7 @@ class Choice:
             fetch_s -= work.tile.nbytes / network
         priced = seat.team.price(work.task, device.name, tuple(local), stays)
         if isinstance(priced, InputError):
-            return None
+            return self._offer(ready, seat, may_stay=False) if stays else None
         demand, arrays = priced
         fetch_s = max(fetch_s, demand.compute_s - demand.total_s)
         run_s = (demand.total_s + fetch_s) * self._slowdown.get(device.name, 1.0)

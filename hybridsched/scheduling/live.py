@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hybridsched.cost.operation import Graph, Task
 from hybridsched.cost.profile import Device, Kind
-from hybridsched.errors import InputError
+from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.units import MIB
 from hybridsched.scheduling.choice import Choice, Offer
 from hybridsched.scheduling.progress import Part, Progress, Work, is_large
@@ -114,6 +114,9 @@ class Router:
         assignments = []
         while offer := self._next(choice):
             assignments.append(self._commit(offer, choice))
+        is_waiting = not self.seats or any(x.full_until_s >= now_s for x in self.seats.values())
+        if not (self.in_flight or self.is_done or is_waiting):
+            raise MemoryLimitError("no device can take a task within its budget")
         return assignments
 
     def finish(self, assignment: Assignment, now_s: float) -> None:
@@ -182,18 +185,17 @@ class Router:
 
     def _quickest(self, task: Task) -> tuple[float, Kind]:
         """Among the teams that are not idle, if any of those can do it."""
-        times, refusal = [], None
+        times, refusals = [], {}
         for team in self._teams.values():
             seat = next(iter(team.seats.values()))
-            priced = team.price(task, seat.device.name)
+            priced = team.price(task)
             is_barred = task.only not in (None, team.device.kind)
             if not isinstance(priced, InputError):
                 times.append((is_barred, bool(seat.why_idle), priced[0].total_s, team.device.kind))
-            elif not is_barred:
-                refusal = refusal or priced
-        if refusal and (not times or min(times)[0]):
-            raise refusal
-        assert times or refusal, "a job has a device of each kind that its tasks ask for"
+            else:
+                refusals[is_barred] = priced
+        if not times or (min(times)[0] and False in refusals):
+            raise refusals[min(refusals)]
         return min(times)[2:]
 
     def _next(self, choice: Choice) -> Offer | None:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -13,6 +15,7 @@ from hybridsched.model.units import KIB
 
 SMALL_BYTES = 256 * KIB
 _FAN_IN = 4
+_stop = operator.itemgetter(1)
 
 
 def is_large(nbytes: int) -> bool:
@@ -93,6 +96,7 @@ class Progress:
         self.spent: list[Part] = []
         self.spent_targets: list[int] = []
         self._numbers = itertools.count(len(graph.tasks))
+        self._grids: dict[int, list[list[tuple[int, int]]]] = {}
         self._running: set[Work] = set()
         self._waiting: dict[int, int] = {}
         self._incomplete: dict[int, int] = {}
@@ -107,7 +111,15 @@ class Progress:
         tiles = self.tiles[target]
         if bounds in tiles:
             return [tiles[bounds]]
-        return [tile for tile in tiles.values() if overlap(tile.bounds, bounds) is not None]
+        if target not in self._grids:
+            self._grids[target] = [sorted(set(ranges)) for ranges in zip(*tiles)]
+        if math.prod(map(len, grid := self._grids[target])) != len(tiles):
+            return [tile for tile in tiles.values() if overlap(tile.bounds, bounds) is not None]
+        met = (
+            ranges[bisect_right(ranges, start, key=_stop) : bisect_left(ranges, (stop, 0))]
+            for ranges, (start, stop) in zip(grid, bounds)
+        )
+        return [tiles[each] for each in itertools.product(*met)]
 
     def survey(self, lost: str | None = None) -> list[Work]:
         """All that is ready, worked out afresh: at the start, and after a loss or a failure.

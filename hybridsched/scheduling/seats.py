@@ -25,8 +25,8 @@ class Team:
     def price(
         self, task: Task, name: str = "", local: tuple[Need, ...] = (), stays: bool = False
     ) -> Priced | InputError:
-        """On the device of this name, which has the `local` inputs; or why it cannot be done."""
-        arrays = task.arrays
+        """On the named or the first device, which has the `local` inputs; or why it cannot be."""
+        arrays, name = task.arrays, name or next(iter(self.seats))
         if (known := self._elsewhere.get(id(arrays))) is None:
             positions = [i for i, each in enumerate(arrays) if each.homes != ON_HOST]
             known = self._elsewhere[id(arrays)] = arrays, positions  # held, so its id stays its own

@@ -48,6 +48,11 @@ class Sink:
             self.abort()
             raise
 
+    @property
+    def target(self) -> tuple[Path, str]:
+        """Equal for sinks that would replace the same array."""
+        return self._path, self._place.key.strip("/")
+
     def commit(self) -> Stored:
         """If this fails, the values stay in a file that the error names."""
         if not self._remove.alive:

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from hybridsched.cost.operation import Graph, Operation, Task
 from hybridsched.cost.profile import Kind
+from hybridsched.errors import MemoryLimitError
 from hybridsched.model.bounds import Bounds, bounds_of, extents, region_from
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, Term
-from hybridsched.model.routine import Cut, Piece, lengths, pieces, region_of, resized
+from hybridsched.model.routine import Cut, Piece, count_pieces, lengths, pieces, region_of, resized
 from hybridsched.planning.arena import Arena
 from hybridsched.planning.chain import OUTPUT, SCRATCH, Chain, Link, Use
 from hybridsched.planning.contraction import Contraction
@@ -28,6 +29,9 @@ from hybridsched.planning.formulas.grouping import (
 from hybridsched.planning.formulas.sizing import Sizing
 from hybridsched.planning.formulas.terms import Sum, Summand, sums_of
 from hybridsched.planning.graphs import SUM_BYTES_PER_S
+
+_MOST_TILES = 2**14
+_MOST_SUMMANDS = 128  # of one task, which has all their files open
 
 
 class Place(NamedTuple):
@@ -71,11 +75,11 @@ class _Compiler:
         sizing, roots = self._sizing, self._sizing.formula.roots
         timed = sizing.timed if self._grain.may_cut else {}
         apart = {at for at, each in timed.items() if sizing.parts(at, each) > 1}
-        sums = sums_of(sizing.formula, sizing.plain, apart)
-        for each in sums:
-            for summand in each.summands:
-                if summand.factor is not None:
-                    self._constant(summand)
+        sums, kinds = sums_of(sizing.formula, sizing.plain, apart), {x.kind for x in sizing.devices}
+        sums = [each if each.only in kinds else each._replace(only=None) for each in sums]
+        for summand in (summand for each in sums for summand in each.summands):
+            for factor in summand.factors:
+                self._constant(factor, summand.work.dtype)
         grouping = Grouping(sizing, self._grain, sums)
         for group in grouping.groups:
             target = len(self._leaves) + len(self._constants) + group.number
@@ -151,7 +155,9 @@ class _Compiler:
         axes = _tiles(
             work.shape, min(size if each.only == "cpu" else room, size * len(summands) // parts)
         )
-        runs = min(-(-parts // math.prod(cut.count for cut in axes)), len(summands))
+        if (tiles := count_pieces(axes)) > _MOST_TILES:
+            raise MemoryLimitError(f"a sum would need {tiles:,} tiles to fit a GPU's budget")
+        runs = min(max(-(-parts // tiles), -(-len(summands) // _MOST_SUMMANDS)), len(summands))
         cut = [
             (one, tuple(Cut(one.work.tree.output[x.label], x.extent, x.chunk) for x in axes))
             for one in summands
@@ -198,8 +204,8 @@ class _Compiler:
                 folded = tuple([work.sizes[label] for label in term])
                 bounds = bounds_of(region_of(term, cuts, piece), folded)
             uses.append(self._use(draft, at, shape, axes, bounds))
-        if summand.factor is not None:
-            uses.append(Use(draft.source(self._constant(summand), None), ()))
+        for factor in summand.factors:
+            uses.append(Use(draft.source(self._constant(factor, work.dtype), None), ()))
         if cuts or adds:
             key = work, cuts, lengths(piece), adds
             if key not in self._interned:
@@ -245,8 +251,7 @@ class _Compiler:
     def _nbytes(self, array: int) -> int:
         return math.prod(self._shapes[array]) * self._operands[array].dtype.itemsize
 
-    def _constant(self, summand: Summand) -> int:
-        factor, dtype = summand.factor, summand.work.dtype
+    def _constant(self, factor: Any, dtype: DType) -> int:
         key = repr(factor), dtype
         if key not in self._constants:
             array = len(self._leaves) + len(self._constants)

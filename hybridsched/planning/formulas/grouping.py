@@ -104,9 +104,9 @@ class Grouping:
         sizing, times = self._sizing, []
         if len(each.summands) == 1 and each.position in sizing.timed:
             return sizing.timed[each.position]
-        for work, operands, axes, factor in each.summands:
+        for work, operands, axes, factors in each.summands:
             arrays = [sizing.view(at, own) for at, own in zip(operands, axes)]
-            arrays += [sizing.dense((), work.dtype)] * (factor is not None)
+            arrays += [sizing.dense((), work.dtype)] * len(factors)
             times.append(sizing.time(work, arrays, each.only))
         return Timed(sum(x.seconds for x in times), max(times, key=lambda x: x.seconds).kind)
 

@@ -4,8 +4,10 @@ Factors and conjugations move into the contraction that reads them, and a contra
 with one reader into the sum that reads it. So only shared arrays and results are ever stored.
 """
 
+import itertools
+import math
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.formulas.formula import Entry, Formula, Mix, Product
 from hybridsched.planning.tree import Tree
 
+_FREE_BITS = 10  # by which moving factors may shift the values in between
+
 Plain = Callable[[int], Contraction]
 """The contraction of the product at a position."""
 
@@ -26,8 +30,8 @@ class Summand(NamedTuple):
     operands: tuple[int, ...]
     """Positions in the formula."""
     axes: tuple[Term | None, ...]
-    factor: Any
-    """The work's last operand, or None."""
+    factors: tuple[Any, ...]
+    """The work's last operands."""
 
 
 class Sum(NamedTuple):
@@ -90,7 +94,7 @@ class _Expansion:
             if not inputs or not (at == position or self._merges(at, dtype, only)):
                 work = copying(entry.shape, compute_dtype(dtype), False)
                 self._stored.add(at)
-                summands.append(self._summand(work, [(at, conjugates)], (None,), factor))
+                summands.append(self._summand(work, [_View(1, conjugates, at)], (None,), factor))
             elif isinstance(what, Mix):
                 for each, own in zip(inputs[::-1], what.factors[::-1]):
                     own = own.conjugate() if conjugates else own
@@ -108,60 +112,66 @@ class _Expansion:
         return is_free and own_dtype == dtype and not clashes and position not in self._apart
 
     def _product(self, position: int, entry: Entry, factor: Any, conjugates: bool) -> Summand:
-        what, operands = entry.what, []
+        what = entry.what
         assert isinstance(what, Product)
-        for each in entry.inputs:
-            if each in self._views:
-                factor, is_conjugate, base = self._through(each, factor, conjugates)
-                operands.append((base, is_conjugate))
-            else:
-                operands.append((each, conjugates))
-        self._stored.update([each for each, _ in operands])
+        views = [self._through(each, 1, conjugates) for each in entry.inputs]
+        self._stored.update([view.base for view in views])
         if what not in self._axes:
             folded, axes = what.expression.folded, what.expression.axes
             self._axes[what] = tuple(x if i in folded else None for i, x in enumerate(axes))
-        return self._summand(self._plain(position), operands, self._axes[what], factor)
+        return self._summand(self._plain(position), views, self._axes[what], factor)
 
     def _summand(
-        self,
-        work: Contraction,
-        operands: list[tuple[int, bool]],
-        axes: tuple[Term | None, ...],
-        factor: Any,
+        self, work: Contraction, views: list[_View], axes: tuple[Term | None, ...], factor: Any
     ) -> Summand:
-        entries = self._entries
+        """Factors near 1 become one. The others stay where they were, to keep values in range."""
+        entries, tree = self._entries, work.tree
         conjugated = frozenset(
-            [i for i, (at, flag) in enumerate(operands) if flag and entries[at].dtype.kind == "c"]
+            [i for i, x in enumerate(views) if x.conjugates and entries[x.base].dtype.kind == "c"]
         )
-        is_scaled = bool(factor != 1)
-        if (variant := self._variants.get((work, conjugated, is_scaled))) is None:
-            tree = _with_factor(work.tree, work.sizes) if is_scaled else work.tree
+        factors: dict[int | None, Any] = {i: x.factor for i, x in enumerate(views) if x.factor != 1}
+        if factor != 1:
+            root = len(tree.terms) - 1
+            factors[root] = factors.get(root, 1) * factor
+        if factors and (work.dtype.kind not in "fc" or _are_near_one(factors.values())):
+            factors = {None: math.prod(factors.values())}
+        key = work, conjugated, *factors
+        if (variant := self._variants.get(key)) is None:
+            if factors:
+                smallest = min(
+                    range(len(tree.terms)), key=lambda x: volume(tree.terms[x], work.sizes)
+                )
+                tree = _with_factors(tree, [smallest if x is None else x for x in factors])
             variant = Contraction(tree, work.sizes, work.dtype, False, conjugated)
-            variant = work if variant == work else variant
-            self._variants[work, conjugated, is_scaled] = variant
-        return Summand(
-            variant, tuple([at for at, _ in operands]), axes, factor if is_scaled else None
-        )
+            variant = self._variants[key] = work if variant == work else variant
+        return Summand(variant, tuple([x.base for x in views]), axes, tuple(factors.values()))
 
 
-def _with_factor(tree: Tree, sizes: tuple[int, ...]) -> Tree:
-    """With one more operand, a number, that multiplies the smallest tensor of the tree."""
-    leaves, nodes = tree.leaves, range(len(tree.terms))
+def _are_near_one(factors: Iterable[Any]) -> bool:
+    sizes = [abs(factor) for factor in factors]
+    return all(sizes) and sum(abs(math.log2(min(size, 1e300))) for size in sizes) <= _FREE_BITS
+
+
+def _with_factors(tree: Tree, scaled: Sequence[int]) -> Tree:
+    """With one more operand, a number, for each of these nodes."""
     if not tree.steps:
         return replace(tree, terms=(tree.terms[0], (), tree.output), steps=((0, 1),))
-    scaled = min(nodes, key=lambda node: volume(tree.terms[node], sizes))
-    terms, steps = [*tree.terms[:leaves], ()], list[tuple[int, int]]()
-    number = dict(zip(range(leaves), range(leaves)))
+    leaves = tree.leaves
+    terms, steps = [*tree.terms[:leaves], *[()] * len(scaled)], list[tuple[int, int]]()
+    number, factor_of = (
+        dict(zip(range(leaves), range(leaves))),
+        dict(zip(scaled, itertools.count(leaves))),
+    )
 
     def add(pair: tuple[int, int], node: int) -> None:
         number[node] = len(terms)
         terms.append(tree.terms[node])
         steps.append(pair)
 
-    for node in nodes:
+    for node in range(len(tree.terms)):
         if node >= leaves:
             left, right = tree.steps[node - leaves]
             add((number[left], number[right]), node)
-        if node == scaled:
-            add((number[node], leaves), node)
+        if node in factor_of:
+            add((number[node], factor_of[node]), node)
     return replace(tree, terms=tuple(terms), steps=tuple(steps))

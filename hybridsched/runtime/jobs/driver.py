@@ -1,5 +1,6 @@
 """The owner's side of a running job: turns the router's decisions into tickets."""
 
+import itertools
 import math
 import time
 import uuid
@@ -235,7 +236,7 @@ class Driver:
         if target in self._results:
             sent.arrays.append(self._results[target])
             return sent.arrays[-1]
-        tiles = list(router.progress.tiles[target].values())[:_SAMPLED_TILES]
+        tiles = list(itertools.islice(router.progress.tiles[target].values(), _SAMPLED_TILES))
         if key in store:
             array = store.take(key)
         else:

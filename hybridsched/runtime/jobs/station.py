@@ -44,6 +44,7 @@ from hybridsched.runtime.jobs.tickets import (
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.placement import budget
 from hybridsched.runtime.shared import SharedArray
+from hybridsched.scheduling.progress import is_large
 from hybridsched.storage import Stored
 
 _LEAST_RETRY_BYTES, _SHORTAGE_S = MIB, 5.0
@@ -222,8 +223,8 @@ class _Attempt:
             pin = this_machine().gpu(self._device.name).pin if self._on_gpu else None
             return value.open(pin, self._ticket.job)
         if isinstance(value, Stored):
-            try:
-                return value.open()
+            try:  # a map keeps its file open, and a task may have thousands of small ones
+                return value.open() if is_large(value.nbytes) else np.array(value.open())
             except InputError as error:
                 raise Trouble("unseen", str(error)) from None
         device = self._device

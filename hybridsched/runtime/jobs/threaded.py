@@ -70,6 +70,7 @@ class _Threads:
         }
         self._pool = ThreadPoolExecutor(sum(x.slots for x in devices), "hybridsched-tasks")
         self._operands, self._is_stopped = operands, False
+        self._is_one_task = len(schedule.routes) == 1
         self.done: queue.SimpleQueue[tuple[int, Outcome | BaseException]] = queue.SimpleQueue()
 
     def operand(self, array: int, region: Region | None, device: Device) -> Input:
@@ -85,7 +86,10 @@ class _Threads:
         return ""
 
     def send(self, ticket: Ticket, name: str) -> None:
-        self._pool.submit(self._run, ticket)
+        if self._is_one_task:  # where Ctrl-C reaches it between any two steps
+            self._run(ticket)
+        else:
+            self._pool.submit(self._run, ticket)
 
     def on_host(self, held: Held, region: Region | None) -> Array:
         array: Array = part_of(own_on_host(self._stations[held.device].shelf, held), region)

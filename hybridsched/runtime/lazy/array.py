@@ -16,6 +16,7 @@ from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Shape
 from hybridsched.planning.formulas.formula import Mix, Product
 from hybridsched.runtime.arrays import Blocked, as_operand
+from hybridsched.storage import Stored, locate
 
 _known: "weakref.WeakValueDictionary[Hashable, Lazy]" = weakref.WeakValueDictionary()
 """Equal expressions are one object for as long as one of them lives, and so run once."""
@@ -45,7 +46,7 @@ class Lazy:
     a number and conjugated.
     """
 
-    __slots__ = ("__weakref__", "_inputs", "_token", "_what", "dtype", "shape")
+    __slots__ = ("__weakref__", "_inputs", "_task", "_token", "_what", "dtype", "shape")
     __array_ufunc__ = None  # so that NumPy's operators leave `array + lazy` to us
 
     def __init__(
@@ -58,6 +59,8 @@ class Lazy:
     ) -> None:
         self._what, self._inputs = what, inputs
         self.shape, self.dtype = shape, dtype
+        self._task: Any = None
+        """In Dask's graph, once that has been asked for."""
         name = "array" if not inputs else "contract" if isinstance(what, Product) else "sum"
         self._token = token or f"{name}-0{_process}{os.getpid():x}f{next(_serials):x}"
 
@@ -177,21 +180,20 @@ class Lazy:
 def lazy(value: Any) -> Lazy:
     """A lazy array of an array, a memory map, a Dask array, or a path to .npy, HDF5 or Zarr.
 
-    Nothing is read or copied until it is computed. A path into a file is like "data.h5:/group/a".
+    Those are not read until it is computed. A path into a file is like "data.h5:/group/a".
     """
     if isinstance(value, Lazy):
         return value
     key: Hashable
-    if isinstance(value, str | os.PathLike):
-        from hybridsched.storage import locate
-
-        value = key = locate(value)
+    if isinstance(value, str | os.PathLike | Stored):
+        value = key = value if isinstance(value, Stored) else locate(value)
     elif isinstance(value, Blocked):
         raise InputError("block tensors cannot be lazy; contract_many runs many of them at once")
     elif is_dask_array(value):
         if any(math.isnan(extent) for extent in value.shape):
             raise InputError("the Dask array's chunk sizes are unknown; call compute_chunk_sizes()")
-        key, value = value.name, value.copy()  # assigning to a Dask array changes it in place
+        value = value.copy()  # assigning to a Dask array changes it in place
+        key = value.name, id(value.dask)  # persisting keeps the name
     elif isinstance(value := as_operand(value, "the array"), np.ndarray):
         value = value.view()  # and so does setting a NumPy array's shape
         key = value.__array_interface__["data"][0], value.shape, value.strides, value.dtype
@@ -237,7 +239,17 @@ def from_steps(steps: Iterable[Step]) -> dict[str, Lazy]:
 
 
 def _unpickled(steps: Sequence[Step]) -> Lazy:
-    return from_steps(steps)[steps[-1].token]
+    """With new tokens, since its arrays are copies and the originals may change."""
+    made: dict[str, Lazy] = {}
+    for token, what, shape, dtype, names in steps:
+        inputs = tuple([made[each] for each in names])
+        key = what, dtype, *[each._token for each in inputs]
+        made[token] = (
+            lazy(what.value)
+            if isinstance(what, Leaf)
+            else interned(key, what, shape, dtype, inputs)
+        )
+    return made[steps[-1].token]
 
 
 def _collection() -> Any:

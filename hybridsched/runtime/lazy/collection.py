@@ -25,7 +25,6 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.runtime.lazy.array import Lazy, Leaf, Step, from_steps, in_order, lazy
 from hybridsched.runtime.lazy.running import compute
-from hybridsched.storage import Stored
 
 default_scheduler = dask.threaded.get  # as for Dask arrays, so that both can be computed together
 
@@ -33,14 +32,14 @@ default_scheduler = dask.threaded.get  # as for Dask arrays, so that both can be
 @dataclass(frozen=True, eq=False)
 class _Evaluate:
     step: Step
-    is_root: bool
 
     def __call__(self, *values: Any) -> Any:
         _, what, shape, dtype, _ = self.step
-        if isinstance(what, Leaf) and not self.is_root:
+        if isinstance(what, Leaf):
             return what.value
-        inputs = (_leaf(value) for value in values)
-        return compute([Lazy(what, shape, dtype, tuple(inputs))], [None], cluster=False)[0]
+        return compute([Lazy(what, shape, dtype, tuple(map(lazy, values)))], [None], cluster=False)[
+            0
+        ]
 
     def __dask_tokenize__(self) -> str:
         return self.step.token
@@ -64,10 +63,10 @@ class _EvaluateAll:
 def graph(root: Lazy) -> HighLevelGraph:
     tasks: dict[Any, Any] = {}
     for each in in_order([root]):
-        step = each._step
-        tasks[step.token] = Task(
-            step.token, _Evaluate(step, each is root), *map(TaskRef, step.inputs)
-        )
+        if each._task is None:
+            step = each._step
+            each._task = Task(step.token, _Evaluate(step), *map(TaskRef, step.inputs))
+        tasks[each._token] = each._task
     return HighLevelGraph({root._token: tasks}, {root._token: set()})
 
 
@@ -88,12 +87,16 @@ def fused(dsk: Mapping[Any, Any], keys: Any, **_: Any) -> HighLevelGraph:
 
 
 def only(results: Sequence[Any]) -> Any:
-    return results[0]
+    """Without Dask's optimisation, a leaf arrives as it was given."""
+    (value,) = results
+    return (
+        value if isinstance(value, np.ndarray | np.generic) else lazy(value).compute(cluster=False)
+    )
 
 
 def rebuilt(dsk: Mapping[Any, Any], token: str, shape: Shape, dtype: DType, **_: Any) -> Lazy:
     """After `dask.persist` the graph holds the values or a future, and after `optimize` tasks."""
-    if isinstance(dsk[token], np.ndarray | np.generic):
+    if hasattr(dsk[token], "dtype"):
         return lazy(dsk[token])
     import dask.array
 
@@ -113,12 +116,6 @@ def store(array: Any, whole: Array) -> None:
     array = array.persist()
     for region in dask.array.core.slices_from_chunks(array.chunks):
         whole[region] = array[region].compute()
-
-
-def _leaf(value: Any) -> Lazy:
-    if isinstance(value, Stored):
-        return Lazy(Leaf(value), value.shape, value.dtype.newbyteorder("="))
-    return lazy(value)
 
 
 def _sorted(steps: Mapping[str, Step], tokens: Sequence[str]) -> list[Step]:

@@ -161,11 +161,9 @@ class GraphPlan:
     def _operands(self, planned: Planned) -> list[Any]:
         operands, room = list(self._wanted.leaves), planned.schedule.snapshot.host_bytes // 2
         for i, value in enumerate(operands):
-            if type(value) is np.ndarray:
+            if isinstance(value, np.ndarray | Stored):
                 continue
-            if isinstance(value, Stored):
-                operands[i] = value.open()
-            elif is_dask_array(value):
+            if is_dask_array(value):
                 operands[i] = _gathered(value, value.nbytes <= room)
                 room -= value.nbytes * (value.nbytes <= room)
             elif is_cupy(value):

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +16,11 @@ from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.dtypes import compute_dtype, numeric_dtype
 from hybridsched.model.units import format_bytes
 from hybridsched.planning.formulas.graphs import Compiled
-from hybridsched.runtime.lazy.array import Lazy, Leaf
+from hybridsched.runtime.lazy.array import Lazy, lazy
 from hybridsched.runtime.lazy.planner import Wanted
 from hybridsched.runtime.machine import this_machine
-from hybridsched.runtime.spill import Allocate
+from hybridsched.runtime.spill import Allocate, on_disk
+from hybridsched.scheduling.progress import is_large
 from hybridsched.storage import Sink, Stored, mapped
 
 
@@ -30,21 +32,29 @@ class Outputs:
         self._outs: list[Any] = []
         self._places: list[Any] = []
         self.results: dict[int, Array] = {}
-        self.host_bytes = sum(
+        host_bytes = sum(
             {x._token: x.nbytes for x, out in zip(wanted.roots, outs) if out is None}.values()
         )
-        if self.host_bytes > free_bytes:
+        if host_bytes > free_bytes:
             raise MemoryLimitError(
-                f"the result needs {self.host_bytes:,} bytes ({format_bytes(self.host_bytes)}) but "
+                f"the result needs {host_bytes:,} bytes ({format_bytes(host_bytes)}) but "
                 f"host memory has {free_bytes:,} ({format_bytes(free_bytes)}); "
                 "give a file as out"
             )
         try:
             for root, out in zip(wanted.roots, outs):
                 self._outs.append(out if out is None else _checked(root, out))
+            targets = Counter(out.target for out in self._outs if isinstance(out, Sink))
+            for (path, key), count in targets.items():
+                if count > 1:
+                    raise InputError(
+                        f"{count} results have {path}{f':/{key}' * bool(key)} as their out"
+                    )
         except BaseException:
             self.abort()
             raise
+        # For results that cannot be made in their `out`. A limit leaves no room for them.
+        self._spare_bytes = 0 if wanted.host_limit else (free_bytes - host_bytes) // 4
         self._is_clear = [not _is_read(out, wanted.leaves) for out in self._outs]
 
     def allocate(self, compiled: Compiled | None, empty: Allocate, is_shared: bool) -> None:
@@ -56,7 +66,11 @@ class Outputs:
                 room, dtype = out.array if isinstance(out, Sink) else out, compute_dtype(dtype)
                 fits = room is not None and place.offset is None and room.dtype == dtype
                 if not (fits and is_clear and (not is_shared or isinstance(out, Sink))):
-                    room = empty(compiled.graph.shapes[place.array], dtype)
+                    shape = compiled.graph.shapes[place.array]
+                    nbytes = math.prod(shape) * dtype.itemsize
+                    is_spilt = out is not None and is_large(nbytes) and nbytes > self._spare_bytes
+                    self._spare_bytes -= nbytes * (out is not None and not is_spilt)
+                    room = (on_disk if is_spilt else empty)(shape, dtype)
                 self.results[place.array] = room
 
     def deliver(self, own: Any = None) -> list[Any]:
@@ -67,7 +81,7 @@ class Outputs:
                     if out is None and (place := self._places[number]):
                         self.results[place.array] = own(self.results[place.array])
             values = [self._value(number) for number in range(len(self._outs))]
-            return [_lazy_file(x.commit()) if isinstance(x, Sink) else x for x in values]
+            return [lazy(x.commit()) if isinstance(x, Sink) else x for x in values]
 
     def abort(self) -> None:
         with self._lock:
@@ -86,7 +100,7 @@ class Outputs:
             return made if made.ndim else made[()]
         room = out.array if isinstance(out, Sink) else out
         if made is not room and made.size:
-            host_memory.copy(room, made.astype(dtype, copy=False), this_machine().cpu.team)
+            host_memory.copy(room, made, this_machine().cpu.team)
         return out
 
     @functools.cached_property
@@ -124,7 +138,3 @@ def _is_read(out: Any, leaves: Sequence[Any]) -> bool:
         ):
             return True
     return False
-
-
-def _lazy_file(stored: Stored) -> Lazy:
-    return Lazy(Leaf(stored), stored.shape, stored.dtype.newbyteorder("="))

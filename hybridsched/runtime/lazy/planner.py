@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +30,7 @@ _CUT_SHARE, _CUT_SHARE_ON_CLUSTER = 0.95, 1.15
 _MIXED_SHARE = 0.85  # of the time on one kind of device, since busy cores slow a GPU's copies
 _CHAIN_S = 0.5  # a worker waits about 12 ms for each task that needs the one before
 _ENTRY_BYTES = 1000
+_REFUSING_S, _LARGEST_ADVICE_BYTES = 3.0, 2**40
 
 _plans = Recent(64)
 
@@ -83,9 +85,44 @@ def plan_formula(formula: Formula, snapshot: Snapshot, options: Options) -> Plan
     key = formula, snapshot.devices, snapshot.host_bytes, snapshot.scheduler_s, options.memory_limit
     planned: Planned | None = _plans.get(key)
     if planned is None:
-        planned = _with_best_team(_best_graph(formula, snapshot, options))
+        try:
+            planned = _with_best_team(_best_graph(formula, snapshot, options))
+        except MemoryLimitError as error:
+            raise _with_least_budget(error, formula, snapshot, options) from None
         _plans.remember(key, planned, _ENTRY_BYTES * len(formula.entries))
     return planned
+
+
+def _with_least_budget(
+    error: MemoryLimitError, formula: Formula, snapshot: Snapshot, options: Options
+) -> MemoryLimitError:
+    """The budget shapes the graph, so only planning tells which one works."""
+
+    def works(nbytes: int) -> bool:
+        devices = (replace(x, memory_bytes=max(x.memory_bytes, nbytes)) for x in snapshot.devices)
+        raised = replace(
+            snapshot, devices=tuple(devices), host_bytes=max(snapshot.host_bytes, nbytes)
+        )
+        with contextlib.suppress(MemoryLimitError):
+            return bool(_best_graph(formula, raised, options))
+        return False
+
+    low = given = min(snapshot.host_bytes, *(device.memory_bytes for device in snapshot.devices))
+    high, deadline_s = 2 * given, time.monotonic() + _REFUSING_S
+    while not works(high):
+        if (high := 2 * (low := high)) > _LARGEST_ADVICE_BYTES:
+            return error
+    while high - low > 1 and time.monotonic() < deadline_s:
+        middle = (low + high) // 2
+        low, high = (low, middle) if works(middle) else (middle, high)
+    names = ["memory_limit"] * ((options.memory_limit or high) < high)
+    names += ["host_limit"] * (options.memory_limit != snapshot.host_bytes < high)
+    if not names:
+        return error
+    return MemoryLimitError(
+        f"the graph's smallest pieces do not fit in {given:,} bytes; "
+        f"raise {' and '.join(names)} to at least {high}"
+    )
 
 
 def _best_graph(formula: Formula, snapshot: Snapshot, options: Options) -> Planned:
