@@ -20,9 +20,10 @@ from waiting import until
 
 import hybridsched as hs
 from hybridsched.planning.formulas.sizing import Sizing
-from hybridsched.runtime import roster, schedules, shared
+from hybridsched.runtime import roster, schedules, shared, spill
 from hybridsched.runtime.jobs import gate, supplies, tasks
 from hybridsched.runtime.jobs.dispatch import Dispatcher
+from hybridsched.runtime.jobs.mappings import sole_writer
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -96,6 +97,8 @@ def test_files_dask_arrays_and_residents(cluster, tmp_path):
     assert any(
         x["ph"] == "X" for x in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     )
+    small = cluster.submit("ab->ba", a[:3, :2], out=tmp_path / "small.npy").result()
+    assert_close(small.compute(), a[:3, :2].T)
     assert_close(cluster.submit("ab,b->a", total.persist(), a[0]).result(), expected @ a[0])
 
 
@@ -220,3 +223,36 @@ def test_results_that_die_with_a_worker_are_made_again(monkeypatch):
             assert_close(job.result(60), expected)
             assert "cpu0" not in {task.device for task in job.report().tasks}
             cluster.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's locks")
+def test_a_tile_has_one_writer_at_a_time():
+    array, waits = spill.on_disk((4,), np.dtype(float)), []
+    block = shared.reference_to(array)
+
+    def give_up():
+        waits.append(None)
+        if len(waits) == 3:
+            raise TimeoutError
+
+    with sole_writer(block, 7, None):
+        with sole_writer(block, 8, give_up):
+            assert len(waits) == 1
+        with pytest.raises(TimeoutError), sole_writer(block, 7, give_up):
+            pass
+    with sole_writer(block, 7, give_up):
+        assert len(waits) == 4
+
+
+def test_waiting_jobs_pass_a_stalled_worker_by(cluster, kind):
+    a, (address, *_) = random(64, 64), sorted(cluster.client.nthreads())
+    stalled = cluster.client.run(os.getpid)[address]
+    os.kill(stalled, signal.SIGSTOP)
+    try:
+        jobs = [cluster.submit("ab,bc->ac", a * i, a, device=kind) for i in range(1, 11)]
+        until(lambda: sum(job.wait(0) for job in jobs) >= len(jobs) - 2)
+        assert all(job.status in ("queued", "running", "finished") for job in jobs)
+    finally:
+        os.kill(stalled, signal.SIGCONT)
+    for i, job in enumerate(jobs, 1):
+        assert_close(job.result(60), i * a @ a)

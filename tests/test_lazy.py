@@ -1,7 +1,10 @@
 """Lazy arrays in the caller's process."""
 
+import copy
+import gc
 import pickle
 import tracemalloc
+import weakref
 from dataclasses import replace
 
 import dask
@@ -231,3 +234,53 @@ def test_residents_and_other_entry_points(device):
 def test_refusals(wrong, message):
     with pytest.raises(hs.InputError, match=message):
         wrong(hs.lazy(np.eye(2)))
+
+
+def test_large_factors_stay_with_their_operands(device):
+    u = hs.lazy(np.full((4, 4), 1e12, "f4")) / 1e12
+    assert hs.contract("ab,bc,cd,da->", u, u, u, u).compute(device=device) == pytest.approx(256)
+    tiny, huge = np.full(4, 1e-20, "f4"), np.full((4, 2), 1e30, "f4")
+    scaled = 1e-30 * hs.contract("a,ab->b", hs.lazy(tiny), huge)
+    np.testing.assert_allclose(scaled.compute(device=device), 4e-20, 1e-5)
+
+
+def test_the_least_budget_that_is_named_works(device):
+    a = random(5, 5)
+    total = product(hs.lazy(a), a) + hs.contract("ab->ba", hs.lazy(a)) + 2 * hs.lazy(a)
+    for name in ("memory_limit", "host_limit")[: 1 + (device == "cpu")]:
+        with pytest.raises(hs.MemoryLimitError, match=f"raise {name} to") as refusal:
+            total.compute(device=device, **{name: 1})
+        least = int(str(refusal.value).split()[-1])
+        assert_close(total.compute(device=device, **{name: least}), a @ a + a.T + 2 * a)
+        with pytest.raises(hs.MemoryLimitError):
+            total.compute(device=device, **{name: least - 1})
+
+
+def test_copies_and_persisted_arrays_are_their_own():
+    a, calls = np.ones(3), iter(range(99))
+    u = hs.lazy(a)
+    old = copy.deepcopy(u)
+    a += 1
+    assert list((u - old).compute()) == [1, 1, 1]
+    counting = da.zeros(1).map_blocks(lambda x: x + next(calls), meta=a)
+    fresh, kept = hs.lazy(counting), hs.lazy(counting.persist())
+    assert kept.compute() == kept.compute() != fresh.compute()
+
+
+def test_two_results_cannot_share_a_file(tmp_path):
+    u = hs.lazy(np.ones(2))
+    with pytest.raises(hs.InputError, match="2 results have"):
+        hs.compute(u, 2 * u, out=[tmp_path / "r.h5", f"{tmp_path}/r.h5:result"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_operands_and_results_go_without_the_collector():
+    gc.disable()
+    try:
+        a = random(300, 300)
+        result = (2 * product(hs.lazy(a), a) + a).compute()
+        references = [weakref.ref(a), weakref.ref(result)]
+        del a, result
+        assert not any(each() is not None for each in references)
+    finally:
+        gc.enable()

@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 from dask.utils import funcname, key_split
-from distributed import Future, Status, get_worker, stealing
+from distributed import Future, get_worker, stealing
 
 from hybridsched.backends.host_memory import Array, Lease
 from hybridsched.cost.operation import Demand, Graph, Operand, Task
 from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.profile import Device
-from hybridsched.errors import ClusterError, InputError, JobCancelledError
+from hybridsched.errors import ClusterError, InputError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.units import KIB
@@ -168,7 +168,8 @@ class Sent:
             workers=[member.address],
             allow_other_workers=True,
         )
-        facilities.ledger.add(self, 0, member.device.name, self._schedule.routes[0].predicted_s)
+        predicted_s = self._schedule.routes[0].predicted_s
+        facilities.ledger.add(self, 0, member.device.name, predicted_s, takes_slot=False)
         self._job._follow(self)
         future.add_done_callback(lambda done: self._job._finish(lambda: self._collect(done)))
 
@@ -245,8 +246,6 @@ class _Monitor:
         self._told = -math.inf
 
     def __call__(self, share: float | None = None) -> None:
-        if self._worker.status in (Status.closing, Status.closed):
-            raise JobCancelledError("the job's worker is closing")
         tasks.stop_if_cancelled(self._worker, self._key)
         if share is not None and (now := time.monotonic()) - self._told >= _NEWS_EVERY_S:
             self._told = now

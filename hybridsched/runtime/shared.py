@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -133,6 +134,14 @@ def reference_to(array: Array) -> SharedArray | None:
     if isinstance(lease, Lease) and isinstance(lease.block, SharedBlock):
         return reference(lease, 0, array.shape, array.dtype)
     return None
+
+
+def forbid_reuse(arrays: Iterable[Array]) -> None:
+    """For those that an abandoned task may still be using."""
+    for array in arrays:
+        lease: object = array.base
+        if isinstance(lease, Lease):
+            lease.block.reusable = False
 
 
 def _forget_idle() -> None:

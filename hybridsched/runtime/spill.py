@@ -39,7 +39,6 @@ class HostStore:
         self._arrays: dict[Hashable, Array] = {}
         self._next_use: dict[Hashable, float] = {}
         self._cache = Cache[Hashable](capacity_bytes, self._next_use.__getitem__)
-        self.spilt_bytes = 0
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._arrays
@@ -52,11 +51,10 @@ class HostStore:
                 array = np.empty(shape, dtype)
             elif (victims := cache.victims(nbytes, next_use)) is None:
                 array = on_disk(shape, dtype)
-                self.spilt_bytes += nbytes
             else:
                 for victim in victims:
                     self._arrays[victim] = moved_to_disk(self._arrays[victim])
-                    self.spilt_bytes += cache.remove(victim).nbytes
+                    cache.remove(victim)
                 array = self._allocate(shape, dtype)
                 cache.add(key, Entry(0, nbytes, pins=1))
             self._arrays[key], self._next_use[key] = array, next_use
@@ -83,10 +81,7 @@ class HostStore:
             self._arrays.pop(key, None)
             self._next_use.pop(key, None)
 
-    def clear(self) -> list[Array]:
-        """Gives what it held."""
+    def clear(self) -> None:
         with self._lock:
-            arrays = list(self._arrays.values())
             for key in list(self._arrays):
                 self.drop(key)
-            return arrays

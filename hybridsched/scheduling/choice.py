@@ -49,16 +49,18 @@ class Choice:
         now_s: float,
         others_s: Mapping[str, float],
         slowdown: Mapping[str, float],
+        taken: Mapping[str, int],
     ) -> None:
         self._teams, self._seats, self._now_s = list(teams), seats, now_s
-        self._others_s, self._slowdown = others_s, slowdown
+        self._others_s, self._slowdown, self._taken = others_s, slowdown, taken
         self._active = [x for x in self._teams if not next(iter(x.seats.values())).why_idle]
         if all(slowdown.get(name, 1.0) > _FALTERING for x in self._active for name in x.seats):
             self._active = self._teams
         self._loads: dict[Team, list[tuple[float, float, Seat]]] = {}
 
     def has_room(self) -> bool:
-        return any(seats for team in self._teams for seats in team.open)
+        seats = (x for team in self._teams for each in team.open for x in each.values())
+        return any(map(self._is_open, seats))
 
     def count(self, kind: Kind) -> int:
         return sum(len(team.seats) for team in self._active if team.device.kind == kind)
@@ -121,7 +123,7 @@ class Choice:
         rival = min(offers(self._soonest(ready, teams)), key=late_s, default=offer)
         if late_s(rival) >= late_s(offer) - 1e-9:
             return offer
-        if not rival.seat.running:
+        if not rival.seat.running and self._is_open(rival.seat):
             return rival
         if not is_suited:
             gain = self.count(seat.device.kind) / estimate.run_s
@@ -147,13 +149,16 @@ class Choice:
     def _open_seats(self, ready: Ready, teams: Sequence[Team], queued: int) -> Iterator[Seat]:
         """The last tasks wait for a free device, rather than behind one that may turn out slow."""
         for seat in self._holders(ready, teams):
-            if len(seat.running) < seat.device.slots:
+            if self._is_open(seat):
                 yield seat
         for team in teams:
             for load, seats in enumerate(team.open):
                 if not load or queued >= len(team.seats):
-                    with_room = (x for x in seats.values() if x.full_until_s < self._now_s)
-                    yield from itertools.islice(with_room, _TRIED_SEATS)
+                    yield from itertools.islice(filter(self._is_open, seats.values()), _TRIED_SEATS)
+
+    def _is_open(self, seat: Seat) -> bool:
+        in_flight = len(seat.running) + self._taken.get(seat.device.name, 0)
+        return in_flight < seat.device.slots and seat.full_until_s < self._now_s
 
     def _holders(self, ready: Ready, teams: Sequence[Team]) -> Iterator[Seat]:
         for need in ready.needs:

@@ -1,7 +1,7 @@
 """Corrects predictions with observed times."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 _WINDOW = 5
@@ -56,21 +56,23 @@ class Ledger:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[object, dict[object, tuple[str, float]]] = {}
+        self._waiting: dict[object, dict[object, tuple[str, float, bool]]] = {}
         self._samples: dict[str, deque[tuple[float, float]]] = {}
         self._slowdown: dict[str, tuple[float, float]] = {}
 
-    def add(self, job: object, task: object, device: str, predicted_s: float) -> None:
+    def add(
+        self, job: object, task: object, device: str, predicted_s: float, takes_slot: bool = True
+    ) -> None:
         with self._lock:
-            self._waiting.setdefault(job, {})[task] = device, predicted_s
+            self._waiting.setdefault(job, {})[task] = device, predicted_s, takes_slot
 
     def remove(self, job: object, task: object = None) -> None:
         """Without a task, all of the job's."""
         with self._lock:
             if task is None:
                 self._waiting.pop(job, None)
-            else:
-                self._waiting.get(job, {}).pop(task, None)
+            elif (tasks := self._waiting.get(job, {})).pop(task, None) and not tasks:
+                del self._waiting[job]
 
     def observe(self, device: str, modelled_s: float, actual_s: float, now_s: float) -> None:
         """Sums, since tasks that overlap share their time unevenly. The worst is a cold start."""
@@ -89,9 +91,14 @@ class Ledger:
         backlog: dict[str, float] = {}
         with self._lock:
             for job, tasks in self._waiting.items():
-                for device, seconds in () if job is without else tasks.values():
+                for device, seconds, _ in () if job is without else tasks.values():
                     backlog[device] = backlog.get(device, 0.0) + seconds
         return backlog
+
+    def slots_taken(self, without: object) -> Counter[str]:
+        with self._lock:
+            others = (tasks for job, tasks in self._waiting.items() if job is not without)
+            return Counter(device for x in others for device, _, takes in x.values() if takes)
 
     def slowdown(self, now_s: float) -> dict[str, float]:
         """It lapses, or a device that was left without work for it could never recover."""

@@ -94,28 +94,35 @@ class Router:
         self.seats[device.name] = team.seats[device.name] = seat
         seat.reopen()
 
-    def leave(self, name: str) -> list[Assignment]:
-        """Its tasks, which it returns, run again, and so do those whose results it held."""
+    def leave(
+        self, name: str, readers: Iterable[Assignment] = (), now_s: float = 0.0
+    ) -> list[Assignment]:
+        """Gives its tasks and its `readers`, which run again, as do those that made its results."""
+        own = [self.in_flight[handle] for handle in self.seats[name].running]
+        lost = list(dict.fromkeys([*own, *readers]))
+        for each in lost:
+            self._abandon(each, now_s)
         seat = self.seats.pop(name)
         del seat.team.seats[name]
         seat.reopen()
         self._teams = {key: team for key, team in self._teams.items() if team.seats}
-        lost = [self.in_flight.pop(handle) for handle in seat.running]
-        for each in lost:
-            self.progress.abandon(each.work)
         self._survey(name)
         return lost
 
     def assign(
-        self, now_s: float, others_s: Mapping[str, float], slowdown: Mapping[str, float]
+        self,
+        now_s: float,
+        others_s: Mapping[str, float],
+        slowdown: Mapping[str, float],
+        taken: Mapping[str, int] | None = None,
     ) -> list[Assignment]:
-        """All that should start now. `others_s` is what other jobs have in flight."""
-        choice = Choice(self._teams.values(), self.seats, now_s, others_s, slowdown)
+        """All that should start now. Other jobs have `others_s` in flight, in `taken` slots."""
+        choice = Choice(self._teams.values(), self.seats, now_s, others_s, slowdown, taken or {})
         assignments = []
         while offer := self._next(choice):
             assignments.append(self._commit(offer, choice))
         is_waiting = not self.seats or any(x.full_until_s >= now_s for x in self.seats.values())
-        if not (self.in_flight or self.is_done or is_waiting):
+        if not (self.in_flight or self.is_done or is_waiting or taken):
             raise MemoryLimitError("no device can take a task within its budget")
         return assignments
 
@@ -138,10 +145,7 @@ class Router:
 
     def fail(self, assignment: Assignment, now_s: float, lost: str | None = None) -> None:
         """The task is to run again, and so are those whose results the `lost` device held."""
-        seat = self._retire(assignment, now_s)
-        if assignment.route.stays:
-            seat.residency.drop(assignment.pinned[-1], assignment.handle)
-        self.progress.abandon(assignment.work)
+        self._abandon(assignment, now_s)
         if keeper := self.seats.get(lost or ""):
             for part in self.progress.held_by(keeper.device.name):
                 keeper.residency.drop(part, part.handle)
@@ -157,6 +161,12 @@ class Router:
         full.full_until_s = now_s + _FULL_S
         self.fail(assignment, now_s)
         return True
+
+    def _abandon(self, assignment: Assignment, now_s: float) -> None:
+        seat = self._retire(assignment, now_s)
+        if assignment.route.stays:
+            seat.residency.drop(assignment.pinned[-1], assignment.handle)
+        self.progress.abandon(assignment.work)
 
     def _retire(self, assignment: Assignment, now_s: float) -> Seat:
         seat = self.seats[assignment.route.device.name]

@@ -1,6 +1,7 @@
 """The thread that tells a connection's jobs of finished tasks, and of workers that come or go."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -13,9 +14,13 @@ from hybridsched.errors import ClusterError
 from hybridsched.runtime.roster import Member
 
 _TICK_S = 0.25
+_WOKEN_JOBS = 32  # the oldest may take a slot as it comes free; the others at the next tick
 
 
 class Running(Protocol):
+    @property
+    def in_flight(self) -> int: ...
+
     def advance(self) -> None: ...
 
     def meet(self, everyone: Sequence[Member]) -> None: ...
@@ -87,10 +92,12 @@ class Conductor:
         with self.lock:
             for job, action in news:
                 self._turn(job, action)
-            self._advance(list(dict.fromkeys(job for job, _ in news)))
+            if news:
+                self._advance([*itertools.islice(self._jobs, _WOKEN_JOBS), *(x for x, _ in news)])
 
     def _advance(self, jobs: Sequence[Running]) -> None:
-        for job in jobs:
+        """Jobs share the workers' slots. One that has fewer gets a free one first."""
+        for job in sorted(dict.fromkeys(jobs), key=lambda job: job.in_flight):
             self._turn(job, job.advance)
 
     def _turn(self, job: Running, action: Callable[[], None]) -> None:

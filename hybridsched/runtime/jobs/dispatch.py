@@ -6,15 +6,16 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future as Scattering
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from distributed import Client, Future
 
-from hybridsched.backends.host_memory import Array, HostPool, Lease
+from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.cost.profile import Device
-from hybridsched.errors import ClusterError
+from hybridsched.errors import ClusterError, JobCancelledError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.routine import Region, part_of
@@ -54,7 +55,7 @@ class Facilities:
 
 
 class Dispatcher:
-    """One job. All methods but the three that `Job` calls need the conductor's lock."""
+    """One job. All methods but `start` and those that `Job` calls need the conductor's lock."""
 
     def __init__(
         self,
@@ -74,11 +75,12 @@ class Dispatcher:
         }
         self.store = HostStore(store_bytes(schedule.graph, schedule.snapshot), facilities.empty)
         self._driver = Driver(schedule, results, self, facilities.ledger, options.device != "gpu")
-        self._flying: dict[int, tuple[Future[Any], Member]] = {}
+        self._flying: dict[int, tuple[Future[Any] | None, Member]] = {}
         self._latest: dict[str, Future[Any]] = {}
         """Dask keeps a worker's share of the job for as long as it keeps one of its outcomes."""
         self._submitted = 0
         self._alone_since: float | None = None
+        self._has_lost = False
         self._job: Job | None = None
 
     def start(self, job: Job, deliver: Callable[[], Any], tidy: Callable[[], None]) -> None:
@@ -93,25 +95,25 @@ class Dispatcher:
 
     @property
     def has_started(self) -> bool:
-        flying = [future for future, _ in self._flying.copy().values()]
+        flying = [future for future, _ in self._flying.copy().values() if future]
         return bool(self._latest) or has_started(self._client, flying)
 
     @property
     def share_done(self) -> float:
         return self._driver.router.share_done
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._flying)
+
     def stop(self, has_finished: bool) -> Record:
         with self._facilities.conductor.lock:
             self._facilities.conductor.remove(self)
             self._job = None
-            in_use = [] if has_finished else [*self._driver.close(), self._supplies.lease]
-            for each in in_use:  # a task may still be writing to it
-                if isinstance(lease := getattr(each, "base", each), Lease):
-                    lease.block.reusable = False
             self._driver.close()
             self._cancel(list(self._flying))
             self._latest.clear()
-            self._supplies.close()
+            self._supplies.close(is_in_use=not has_finished or self._has_lost)
         record, tidy = self._driver.record(), self._tidy
         # The driver refers to us, and the results' memory must not wait for the collector.
         self._deliver = self._tidy = lambda: None
@@ -134,6 +136,7 @@ class Dispatcher:
         for name, member in list(self._members.items()):
             if name not in present or present[name].address != member.address:
                 del self._members[name]
+                self._has_lost = True
                 self._latest.pop(name, None)
                 self._supplies.forget(member.address)
                 self._cancel(self._driver.leave(name))
@@ -147,12 +150,11 @@ class Dispatcher:
             self._job._fail(error)
 
     def operand(self, array: int, region: Region | None, device: Device) -> Input:
-        return self._reaching(device, lambda member: self._supplies.operand(array, region, member))
+        return self._supplies.operand(array, region, self._members[device.name])
 
     def source(self, array: Array, region: Region | None, device: Device) -> Source:
-        return self.destination(array, region, device) or self._reaching(
-            device, lambda member: self._supplies.send(part_of(array, region), member)
-        )
+        near = self.destination(array, region, device)
+        return near or self._supplies.send(part_of(array, region), self._members[device.name])
 
     def destination(self, array: Array, region: Region | None, device: Device) -> Source | None:
         member = self._members[device.name]
@@ -164,39 +166,45 @@ class Dispatcher:
         return self._members[device].address
 
     def send(self, ticket: Ticket, name: str) -> None:
-        member, dependencies = self._members[ticket.device], list[Future[Any]]()
+        dependencies: list[Any] = []
 
         def numbered(given: Input) -> Any:
             if isinstance(given, Patchwork):
                 return given._replace(patches=tuple((x, numbered(y)) for x, y in given.patches))
-            if isinstance(given, Source) and isinstance(given.value, Future):
+            if isinstance(given, Source) and isinstance(given.value, Future | Scattering):
                 dependencies.append(given.value)
                 return given._replace(value=len(dependencies) - 1)
             return given
 
         inputs = tuple(map(numbered, ticket.inputs))
         ticket = replace(ticket, inputs=inputs, gate=self._supplies.gate)
+        self._flying[ticket.handle] = None, self._members[ticket.device]
+        self._submit(ticket, name, dependencies)
+
+    def _submit(self, ticket: Ticket, name: str, dependencies: list[Any]) -> None:
+        """Once what is scattered for it has arrived, and unless its worker has left by then."""
+        conductor = self._facilities.conductor
+        scattered = [each for each in dependencies if isinstance(each, Scattering)]
+        if late := next((each for each in scattered if not each.done()), None):
+            again = functools.partial(self._submit, ticket, name, dependencies)
+            late.add_done_callback(lambda _: conductor.post(self, again))
+            return
+        if any(each.exception() for each in scattered):
+            conductor.call_roll()
+        if ticket.handle not in self._flying:
+            return
+        member = self._flying[ticket.handle][1]
         prefix = "sum-slices" if name == "sum" else f"contract-{name}-{ticket.kind}"
         key, self._submitted = (f"{prefix}-{ticket.job}", self._submitted), self._submitted + 1
         future = self._client.submit(
             functools.partial(tasks.perform, ticket),
-            *dependencies,
+            *[each.result() if isinstance(each, Scattering) else each for each in dependencies],
             key=key,
             workers=[member.address],
         )
         self._flying[ticket.handle] = future, member
         assert self._client.loop is not None
         self._client.loop.add_callback(self._collect, ticket.handle, future)
-
-    def _reaching(self, device: Device, source: Callable[[Member], Source]) -> Source:
-        """A scatter to a worker that has just gone fails; its task is then lost with it."""
-        member = self._members[device.name]
-        try:
-            return source(member)
-        except (TimeoutError, OSError, KeyError, ValueError):
-            if member.address in self._client.nthreads():
-                raise
-            return Source(None)
 
     async def _collect(self, handle: int, future: "Future[Outcome]") -> None:
         """On Dask's event loop, where waiting for one worker holds up no other."""
@@ -213,6 +221,8 @@ class Dispatcher:
         if self._job is None or self._flying.get(handle, (None,))[0] is not future:
             return
         member = self._flying.pop(handle)[1]
+        if isinstance(outcome, JobCancelledError):  # not by us: its worker is closing
+            outcome = Outcome(problem="lost", message=str(outcome), culprit=member.device.name)
         if isinstance(outcome, BaseException):
             raise outcome
         self._latest[member.device.name] = future
@@ -227,7 +237,7 @@ class Dispatcher:
             self._facilities.conductor.remove(self)
 
     def _cancel(self, handles: Sequence[int]) -> None:
-        futures = [self._flying.pop(handle)[0] for handle in handles]
+        futures = [x for handle in handles if (x := self._flying.pop(handle)[0])]
         if futures and self._client.status == "running":
             with contextlib.suppress(OSError):
                 self._client.cancel(futures)

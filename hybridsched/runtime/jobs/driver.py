@@ -19,6 +19,7 @@ from hybridsched.model.bounds import Bounds, bounds_of, extents, overlap, region
 from hybridsched.model.routine import Region, part_of
 from hybridsched.runtime.jobs.tickets import Held, Input, Outcome, Patchwork, Source, Ticket
 from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.shared import forbid_reuse
 from hybridsched.runtime.spill import HostStore
 from hybridsched.runtime.timeline import Event, Timeline
 from hybridsched.scheduling.feedback import Ledger
@@ -67,6 +68,8 @@ class _Sent:
     """Whatever happens to the store, these must outlive the task."""
     room: Array | None = None
     """Where its result belongs, unless it is held."""
+    holders: set[str] = field(default_factory=set)
+    """The devices that it reads from."""
     ticket: Ticket | None = None
 
 
@@ -96,7 +99,8 @@ class Driver:
     def advance(self) -> None:
         ledger, now_s = self._ledger, time.monotonic()
         others_s, slowdown = ledger.backlog_s(without=self), ledger.slowdown(now_s)
-        for assignment in self.router.assign(now_s - self._start_s, others_s, slowdown):
+        taken = ledger.slots_taken(without=self)
+        for assignment in self.router.assign(now_s - self._start_s, others_s, slowdown, taken):
             sent = self._sent[assignment.handle] = _Sent(assignment)
             route = assignment.route
             ledger.add(self, assignment.handle, route.device.name, route.predicted_s)
@@ -120,23 +124,24 @@ class Driver:
         self._forget(sent, has_failed=outcome.problem is not None)
 
     def leave(self, device: str) -> list[int]:
-        """The handles of the tasks that it had."""
-        lost = self.router.leave(device)
+        """The handles of the tasks that it had, and of those that may be waiting for it."""
+        readers = [x.assignment for x in self._sent.values() if device in x.holders]
+        lost = self.router.leave(device, readers, time.monotonic() - self._start_s)
         for assignment in lost:
-            reasons = self._left.setdefault(assignment.work.number, {})
-            reasons[device] = "it left the cluster before the task ended"
-            self._count_failure(assignment, f"its worker left each time, last {device}")
-            self._forget(self._sent[assignment.handle], has_failed=True)
+            if assignment.route.device.name == device:
+                reasons = self._left.setdefault(assignment.work.number, {})
+                reasons[device] = "it left the cluster before the task ended"
+                self._count_failure(assignment, f"its worker left each time, last {device}")
+            forbid_reuse((sent := self._sent[assignment.handle]).arrays)
+            self._forget(sent, has_failed=True)
         return [assignment.handle for assignment in lost]
 
-    def close(self) -> list[Array]:
-        """Gives the arrays that a task in flight may still touch."""
+    def close(self) -> None:
         self._ledger.remove(self)
-        arrays = [array for sent in self._sent.values() for array in sent.arrays]
+        forbid_reuse(array for sent in self._sent.values() for array in sent.arrays)
         self._sent.clear()
         self._results = {}
         self._crew.store.clear()
-        return arrays
 
     def record(self) -> Record:
         planned = self._schedule.routes
@@ -214,6 +219,7 @@ class Driver:
             copies=assignment.copies,
             pinned=tuple([i for i, each in enumerate(assignment.route.arrays) if each.pinned]),
             destination=destination,
+            tile=work.tile.tasks[0],
             stays=assignment.route.stays,
             is_held=assignment.is_held,
             releases=assignment.releases,
@@ -268,6 +274,7 @@ class Driver:
     def _part(self, sent: _Sent, part: Part, bounds: Bounds) -> Source:
         crew, device = self._crew, sent.assignment.route.device
         if part.holder is not None:
+            sent.holders.add(part.holder)
             held = Held(part.holder, crew.address(part.holder), part.handle)
             return Source(
                 held, None if bounds == part.tile.bounds else within(bounds, part.tile.bounds)

@@ -16,6 +16,8 @@ from hybridsched.scheduling.router import Schedule
 Status = Literal["queued", "running", "finished", "failed", "cancelled"]
 Reporter = Callable[[Schedule | None, Mapping[int, float], float | None], Report]
 
+_ASKING_S = 1.0
+
 
 class Live(Protocol):
     """The part of a job that is on the cluster."""
@@ -31,13 +33,15 @@ class Live(Protocol):
 
 
 def has_started(client: Client, futures: "Sequence[Future[Any]]") -> bool:
-    if any(each.done() for each in futures):
-        return True
+    if not futures or any(each.done() for each in futures):
+        return bool(futures)
+    assert client.scheduler is not None
     try:
-        executing = {key for stacks in client.call_stack().values() for key in stacks}
-    except OSError:  # a worker or the scheduler is going; the futures will tell what came of it
+        keys = [each.key for each in futures]
+        stacks = client.sync(client.scheduler.call_stack, keys=keys, callback_timeout=_ASKING_S)
+    except (KeyError, OSError):  # a task is on its way still, or a worker is stalled or going
         return False
-    return any(each.key in executing for each in futures)
+    return any(stacks.values())
 
 
 class Job:
@@ -74,7 +78,7 @@ class Job:
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the result, or raise the job's error; `TimeoutError` after `timeout` seconds."""
         if not self.wait(timeout):
-            raise TimeoutError(f"the job is still {self.status} after {timeout} s")
+            raise TimeoutError(f"the job is still {self._status} after {timeout} s")
         if self._error is not None:
             raise self._error
         return self._value

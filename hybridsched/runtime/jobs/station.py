@@ -1,9 +1,11 @@
 """Runs a job's tasks on one device, in the caller's process or on a worker."""
 
 import contextlib
+import mmap
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,14 +14,15 @@ from hybridsched.backends import host_memory, tracing
 from hybridsched.backends.cpu.engine import OnPiece
 from hybridsched.backends.host_memory import Array
 from hybridsched.cost.addition import Addition
-from hybridsched.cost.operation import HOST
+from hybridsched.cost.operation import HOST, Operand, Operation
 from hybridsched.cost.profile import Device
 from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.reader import Reader
 from hybridsched.model.routine import Region, part_of
 from hybridsched.model.spans import Span
 from hybridsched.model.units import MIB
-from hybridsched.planning.chain import adding
+from hybridsched.planning.chain import Chain, adding
+from hybridsched.planning.contraction import Contraction
 from hybridsched.runtime import execution
 from hybridsched.runtime.arrays import (
     Resident,
@@ -31,6 +34,7 @@ from hybridsched.runtime.arrays import (
     reach,
 )
 from hybridsched.runtime.jobs.gate import behind
+from hybridsched.runtime.jobs.mappings import let_go, sole_writer
 from hybridsched.runtime.jobs.shelf import Shelf
 from hybridsched.runtime.jobs.tickets import (
     Held,
@@ -63,9 +67,15 @@ class Neighbours(Protocol):
 
 
 class Station:
-    """`local` is this process's name for the device that the job knows as `name`."""
+    """`local` is this process's name for the device that the job knows as `name`.
 
-    def __init__(self, name: str, local: str, shelf: Shelf, neighbours: Neighbours) -> None:
+    With `is_watched`, the process is ended if it grows, and mapped pages count toward that.
+    """
+
+    def __init__(
+        self, name: str, local: str, shelf: Shelf, neighbours: Neighbours, is_watched: bool = False
+    ) -> None:
+        self.is_watched = is_watched
         self.name, self.local, self.shelf, self._neighbours = name, local, shelf, neighbours
         self._shortage = 0.0, 0
         """Until when memory is taken to be short, and what a task may have until then."""
@@ -154,6 +164,7 @@ class _Attempt:
         self._station, self._ticket, self._dependencies = station, ticket, dependencies
         self._device, self._on_gpu = device, device.kind == "gpu"
         self._keeps = self._on_gpu and is_roomy
+        self._mapped: list[Array] = []
 
     def run(self, on_piece: OnPiece) -> Array | None:
         ticket, shelf, operation = self._ticket, self._station.shelf, self._ticket.operation
@@ -164,9 +175,10 @@ class _Attempt:
         shape, dtype, stays = operation.shape, operation.dtype, ticket.stays and self._keeps
         if isinstance(operation, Addition):
             operation = adding(shape, dtype, operation.count)
-        with contextlib.ExitStack() as on_failure:
+        with contextlib.ExitStack() as at_end, contextlib.ExitStack() as on_failure:
             if ticket.destination is not None:
                 out = self._open(ticket.destination, False)
+                at_end.enter_context(sole_writer(ticket.destination.value, ticket.tile, on_piece))
             elif ticket.is_held and not stays:
                 out = shelf.store.new(ticket.handle, shape, dtype, -1.0)
                 on_failure.callback(shelf.store.drop, ticket.handle)
@@ -174,6 +186,9 @@ class _Attempt:
                 out = execution.new_output(self._device, shape, dtype, stays)
             arrays.append(out)
             operands = execution.describe_all(arrays, ticket.pinned if self._on_gpu else ())
+            if self._station.is_watched:
+                operands, on_piece = self._sparing(operation, operands, arrays, on_piece)
+                at_end.callback(let_go, self._mapped)
             if ticket.gate:
                 on_piece = behind(ticket.gate, operation, self._device, operands, on_piece)
             execution.run_task(operation, self._device, operands, arrays, on_piece)
@@ -183,6 +198,35 @@ class _Attempt:
         elif ticket.is_held:
             shelf.store.leave(ticket.handle)
         return None if ticket.is_held or ticket.destination is not None else out
+
+    def _sparing(
+        self,
+        operation: Operation,
+        operands: tuple[Operand, ...],
+        arrays: Sequence[Any],
+        on_piece: OnPiece,
+    ) -> tuple[tuple[Operand, ...], OnPiece]:
+        """Mapped arrays beyond the budget pass through buffers, and are let go after each piece."""
+        spared = [
+            isinstance(x, np.ndarray) and any(np.may_share_memory(x, y) for y in self._mapped)
+            for x in arrays
+        ]
+        spared[-1] &= isinstance(operation, Contraction)  # a chain adds to its output in place
+        nbytes = sum(array.nbytes for array, is_spared in zip(arrays, spared) if is_spared)
+        if nbytes <= self._device.memory_bytes // 2 or not isinstance(
+            operation, Contraction | Chain
+        ):
+            return operands, on_piece
+        self._device = replace(self._device, memory_bytes=self._device.memory_bytes // 2)
+
+        def after_piece() -> None:
+            let_go(self._mapped)
+            if on_piece:
+                on_piece()
+
+        return tuple(
+            replace(x, strides=None) if y else x for x, y in zip(operands, spared)
+        ), after_piece
 
     def _input(self, given: Input, position: int) -> Any:
         if self._keeps and (handle := self._ticket.copies.get(position)) is not None:
@@ -220,13 +264,12 @@ class _Attempt:
         if isinstance(value, np.generic):
             return np.asarray(value)
         if isinstance(value, SharedArray):
-            pin = this_machine().gpu(self._device.name).pin if self._on_gpu else None
-            return value.open(pin, self._ticket.job)
+            may_pin = self._on_gpu and not self._station.is_watched
+            pin = this_machine().gpu(self._device.name).pin if may_pin else None
+            self._mapped.append(value.open(pin, self._ticket.job))
+            return self._mapped[-1]
         if isinstance(value, Stored):
-            try:  # a map keeps its file open, and a task may have thousands of small ones
-                return value.open() if is_large(value.nbytes) else np.array(value.open())
-            except InputError as error:
-                raise Trouble("unseen", str(error)) from None
+            return self._file(value)
         device = self._device
         if not may_be_on_gpu:
             return on_host(value)
@@ -238,6 +281,18 @@ class _Attempt:
             and may_arrive(value.nbytes, this_machine().free_bytes(device.name, value.nbytes))
         )
         return reach(value, device.name, may_move)
+
+    def _file(self, stored: Stored) -> Array | Reader:
+        try:
+            opened = stored.open()
+            is_written = self._ticket.destination and self._ticket.destination.value is stored
+            if not (is_written or is_large(stored.nbytes)):
+                return np.array(opened)  # a map keeps its file open, and there may be thousands
+        except InputError as error:
+            raise Trouble("unseen", str(error)) from None
+        if isinstance(opened, np.ndarray) and isinstance(opened.base, np.memmap | mmap.mmap):
+            self._mapped.append(opened)
+        return opened
 
     def _stitch(self, patchwork: Patchwork) -> Array:
         store, key = self._station.shelf.store, object()

@@ -1,5 +1,7 @@
 """Puts a job's operands within its workers' reach."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import math
 import threading
@@ -8,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from distributed import Client, Future
+from distributed import Client
 
 from hybridsched.backends import host_memory
 from hybridsched.backends.host_memory import Array, HostPool, Lease
@@ -29,6 +31,9 @@ from hybridsched.runtime.shared import SharedArray
 from hybridsched.scheduling.router import Schedule
 from hybridsched.storage import Stored
 
+Coming = concurrent.futures.Future[Any]
+"""Gives a Dask future, once its data has reached a worker."""
+
 _TINY_BYTES, _INLINE_BYTES, _ALL_INLINE_BYTES = KIB, 16 * KIB, 256 * KIB
 _UNSCATTERED_BYTES = 64 * KIB  # a scatter takes as long as sending this much through the scheduler
 _GATED_BYTES = 64 * MIB
@@ -41,7 +46,7 @@ class ClusterResident(Resident):
     def __init__(self, owner: object, shared_array: SharedArray, array: Array) -> None:
         super().__init__("host", array)
         self._owner, self._shared = owner, shared_array
-        self._held: dict[str, Future[Any]] = {}
+        self._held: dict[str, Coming] = {}
 
 
 def lease_shared(pool: HostPool, shape: Shape, dtype: DType) -> Lease:
@@ -56,7 +61,7 @@ def lease_shared(pool: HostPool, shape: Shape, dtype: DType) -> Lease:
 class Supplies:
     """Arrays in memory are copied by `filling`, so callers may reuse them. Files are read later.
 
-    A source's value may be a Dask future, which the task must then depend on.
+    A source's value may be a Dask future or `Coming`, which the task must then depend on.
     """
 
     def __init__(
@@ -65,7 +70,7 @@ class Supplies:
         self._client, self._axes = client, {}
         self._values: list[Any] = []
         self._shared: dict[int, SharedArray] = {}
-        self._sent: dict[object, Future[Any]] = {}
+        self._sent: dict[object, Any] = {}
         self.blind: set[str] = set()
         """The addresses of the workers that cannot see our files."""
         self.gate: Gate | None = None
@@ -141,7 +146,9 @@ class Supplies:
     def forget(self, address: str) -> None:
         self._sent = {key: x for key, x in self._sent.items() if key[-1] != address}  # type: ignore[index]
 
-    def close(self) -> None:
+    def close(self, is_in_use: bool) -> None:
+        if is_in_use and self.lease is not None:
+            self.lease.block.reusable = False
         self._values.clear()
         self._sent.clear()
         self.lease = None
@@ -150,7 +157,7 @@ class Supplies:
         if (future := self._sent.get(key := (array, repr(region), member.address))) is not None:
             return Source(future)
         source = self.send(read(), member)
-        if isinstance(source.value, Future):
+        if isinstance(source.value, concurrent.futures.Future):
             self._sent[key] = source.value
         return source
 
@@ -168,18 +175,35 @@ class Supplies:
             self._shared[i] = shared.reference(lease, offsets[id(array)], array.shape, array.dtype)
         return lease
 
-    def _held(self, resident: ClusterResident, member: Member) -> "Future[Any]":
-        future = resident._held.get(member.address)
-        if future is None or future.status not in ("pending", "finished"):
-            value = (
-                resident._shared if member.is_local else self._scatter(on_host(resident), member)
+    def _held(self, resident: ClusterResident, member: Member) -> Coming:
+        client, where = self._client, {"workers": [member.address]}
+        key = f"hold-operand-0{uuid.uuid4().hex[:12]}"
+        if (held := resident._held.get(member.address)) is not None and _is_sound(held):
+            return held
+        if member.is_local:
+            held = Coming()
+            held.set_result(client.submit(tasks.hold, resident._shared, key=key, **where))
+        else:
+            held = self._scatter(
+                on_host(resident), member, lambda x: client.submit(tasks.hold, x, key=key, **where)
             )
-            key = f"hold-operand-0{uuid.uuid4().hex[:12]}"
-            future = self._client.submit(tasks.hold, value, key=key, workers=[member.address])
-            resident._held[member.address] = future
-        return future
+        resident._held[member.address] = held
+        return held
 
-    def _scatter(self, array: Array, member: Member) -> "Future[Any]":
-        where = {"workers": [member.address], "hash": False, "direct": False}
-        future: Future[Any] = self._client.scatter([array], **where)[0]
-        return future
+    def _scatter(
+        self, array: Array, member: Member, then: Callable[[Any], Any] = lambda sent: sent
+    ) -> Coming:
+        """On Dask's event loop, so that a slow or stalled worker holds up no other job."""
+        client: Any = self._client
+
+        async def scatter() -> Any:
+            where = {"workers": [member.address], "hash": False, "direct": False}
+            return then((await client.scatter([array], asynchronous=True, **where))[0])
+
+        return asyncio.run_coroutine_threadsafe(scatter(), client.loop.asyncio_loop)
+
+
+def _is_sound(coming: Coming) -> bool:
+    if not coming.done():
+        return True
+    return not coming.exception() and coming.result().status in ("pending", "finished")

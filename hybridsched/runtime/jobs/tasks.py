@@ -1,6 +1,7 @@
 """What runs on a worker. Every function here may run twice without harm."""
 
 import asyncio
+import concurrent.futures
 import functools
 import threading
 import time
@@ -10,9 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from distributed import Worker, get_worker
+from distributed import Status, Worker, get_worker
 from distributed.protocol.serialize import to_serialize
-from distributed.utils import sync
 
 from hybridsched.backends import tracing
 from hybridsched.backends.host_memory import Array, HostPool
@@ -36,6 +36,7 @@ from hybridsched.runtime.spill import HostStore
 _stations: weakref.WeakValueDictionary[tuple[str, str], Station] = weakref.WeakValueDictionary()
 """Only tasks' outcomes hold a station, so it goes when Dask forgets the job, as after a kill."""
 _lock = threading.Lock()
+_POLL_S = 0.1
 
 
 def perform(ticket: Ticket, *dependencies: Any) -> Outcome:
@@ -53,6 +54,8 @@ def hold(value: Array | SharedArray) -> Resident:
 
 
 def stop_if_cancelled(worker: Worker, key: Any) -> None:
+    if worker.status in (Status.closing, Status.closed):
+        raise JobCancelledError("the job's worker is closing")
     if (task := worker.state.tasks.get(key)) is None or task.state == "cancelled":
         raise JobCancelledError("the job was cancelled")
 
@@ -79,7 +82,9 @@ def _station(worker: Worker, ticket: Ticket) -> Station:
             capacity_bytes = min(ticket.store_bytes, machine.free_bytes(CPU) // 4)
             capacity_bytes = min(capacity_bytes, share.store_bytes) if share else capacity_bytes
             store = HostStore(capacity_bytes, functools.partial(_shared_array, pin=pin))
-            station = Station(ticket.device, local, Shelf(store), _Workers(worker, ticket.job))
+            neighbours = _Workers(worker, ticket.job)
+            is_watched = bool(share and worker.memory_manager.memory_limit)
+            station = Station(ticket.device, local, Shelf(store), neighbours, is_watched)
             _stations[ticket.job, ticket.device] = station
             worker.handlers["hybridsched_fetch"] = _answer
         return station
@@ -142,12 +147,27 @@ class _Workers:
         try:
             if held.address == worker.address:
                 return _give(*question)
-            reply = sync(worker.loop, worker.rpc(held.address).hybridsched_fetch, question=question)
+            reply = self._call(held.address, question)
         except OSError as error:
             raise Trouble("lost", f"{held.device} does not answer: {error}", held.device) from None
         if "lost" in reply:
             raise Trouble("lost", reply["lost"], held.device)
         return reply["value"]
+
+    def _call(self, address: str, question: tuple[Any, ...]) -> Any:
+        """Dask would try a dead address for half a minute; the job's owner cancels us sooner."""
+        worker = self._worker
+
+        async def ask() -> Any:
+            return await worker.rpc(address).hybridsched_fetch(question=question)
+
+        reply = asyncio.run_coroutine_threadsafe(ask(), worker.loop.asyncio_loop)  # type: ignore[attr-defined]
+        try:
+            while not concurrent.futures.wait([reply], _POLL_S).done:
+                stop_if_cancelled(worker, worker.get_current_task())
+            return reply.result()
+        finally:
+            reply.cancel()
 
 
 async def _answer(question: tuple[Any, ...]) -> dict[str, Any]:

@@ -38,8 +38,13 @@ def run_schedule(
 ) -> Record:
     is_mixed = len({route.device.kind for route in schedule.routes}) > 1
     cores = this_machine().cpu.yielding() if is_mixed else contextlib.nullcontext()
-    with cores, contextlib.closing(_Threads(schedule, operands)) as crew:
+    with (
+        cores,
+        contextlib.ExitStack() as stack,
+        contextlib.closing(_Threads(schedule, operands)) as crew,
+    ):
         driver = Driver(schedule, results, crew, Ledger(), may_use_cores=False)
+        stack.callback(driver.close)
         while not driver.router.is_done:
             driver.advance()
             try:

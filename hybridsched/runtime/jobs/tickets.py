@@ -61,6 +61,8 @@ class Ticket:
     """The positions, among the inputs and the output, that were planned as page-locked."""
     destination: Source | None
     """Without one, the result is held or else sent back."""
+    tile: int
+    """The same for every run of the task."""
     stays: bool
     is_held: bool
     releases: tuple[Release, ...]
