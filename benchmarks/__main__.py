@@ -30,7 +30,7 @@ from benchmarks import (
     spilling,
     streaming,
 )
-from benchmarks.harness import Row, Skipped
+from benchmarks.harness import Row, Skipped, calibration
 from hybridsched.model.units import format_bytes, format_seconds
 
 BENCHMARKS = {
@@ -59,7 +59,8 @@ def main() -> None:
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     command = [sys.executable, "-m", "hybridsched", "calibrate", "--json"]
-    record: dict[str, Any] = {"calibration": json.loads(subprocess.check_output(command))}
+    calibration.update(json.loads(subprocess.check_output(command)))
+    record: dict[str, Any] = {"calibration": calibration}
     record |= {"rows": [], "skipped": {}, "failed": {}}
     models = ", ".join(each["model"] for each in record["calibration"]["devices"].values())
     print(f"{models}; calibrated in {format_seconds(record['calibration']['seconds'])}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
-from benchmarks.harness import Row, Target, Timed, close_to, measure, need_gpu, random
+from benchmarks.harness import Row, Target, Timed, close_to, measure, need_gpu, random, simulated_s
 from benchmarks.streaming import matrix
 
 SIDE, CHAIN_SIDE, STEPS = 32768, 8192, 56
@@ -39,7 +39,7 @@ def cluster_jobs() -> Iterator[Row]:
             (f"a chain of {STEPS} products of {CHAIN_SIDE}²", "chain", [power], chain),
             (f"a product of {SIDE}²", "product", ["ab,bc->ac", a, b], product),
         ):
-            notes: dict[str, Any] = {}
+            notes: dict[str, Any] = {"simulated_s": simulated_s(*arguments, mode="cluster")}
             ours = _measure(functools.partial(_run, cluster, arguments, notes), check)
             yield Row(
                 case, ours, "in-process", alone[name], Target(1.2, 1.05, is_ratio=True), notes
@@ -81,7 +81,8 @@ def _run(cluster: Any, arguments: list[Any], notes: dict[str, Any]) -> Any:
     job = cluster.submit(*arguments)
     notes["submit_s"] = time.perf_counter() - start
     result, report = job.result(), job.report()
-    notes |= {"predicted_s": report.predicted_s, "tasks": len(report.tasks)}
+    notes.setdefault("runs_s", []).append(round(time.perf_counter() - start, 3))
+    notes["tasks"] = len(report.tasks)
     notes["busy_s"] = job.timeline().busy_s()
     return result
 

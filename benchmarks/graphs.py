@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
-from benchmarks.harness import Row, Target, Timed, close_to, in_turn, need_gpu, random
+from benchmarks.harness import Row, Target, Timed, close_to, in_turn, need_gpu, random, simulated_s
 from benchmarks.streaming import matrix
 
 SMALL, LARGE = 64, 4096
 COUNTS = {"small": 2000, "vector": 64, "large": 8}
 HOPELESS = 2.5
 """A device that is predicted to take this many times as long as the other is run only once."""
-PAUSE_S = 0.15  # OpenBLAS's threads spin for this long, which would slow whatever is timed next
+PAUSE_S = 0.12  # OpenBLAS's threads spin for this long, which would slow whatever is timed next
 
 Checked = tuple[hs.Lazy, Callable[[Any], None]]
 
@@ -83,18 +83,19 @@ def _compare(case: str, checked: Sequence[Checked], target: Target) -> Row:
     start = time.perf_counter()
     check(runs["auto"]())
     first_s = time.perf_counter() - start - PAUSE_S
-    plans = {device: hs.plan(*lazies, device=device) for device in runs}
-    notes: dict[str, Any] = {"predicted_s": {x: plan.predicted_s for x, plan in plans.items()}}
-    if plans["cpu"].predicted_s > HOPELESS * plans["gpu"].predicted_s:
+    simulated = {x: simulated_s(*lazies, mode="in-process", device=x) for x in runs}
+    notes: dict[str, Any] = {"simulated_s": simulated}
+    slower, quicker = sorted(("cpu", "gpu"), key=simulated.__getitem__, reverse=True)
+    if simulated[slower] > HOPELESS * simulated[quicker]:
         start = time.perf_counter()
-        results = runs.pop("cpu")()
-        notes["cpu_once_s"] = time.perf_counter() - start
+        results = runs.pop(slower)()
+        notes[f"{slower}_once_s"] = time.perf_counter() - start
         check(results)
         del results
     timed = in_turn(runs, check, 0.05)
     best = min(set(timed) - {"auto"}, key=lambda device: timed[device].median_s)
-    plans["auto"]()
+    (plan := hs.plan(*lazies))()
     notes |= {x: each.median_s for x, each in timed.items()}
-    notes["busy_s"] = plans["auto"].timeline().busy_s()
+    notes["busy_s"] = plan.timeline().busy_s()
     ours = Timed(first_s, timed["auto"].median_s, timed["auto"].runs)
     return Row(case, ours, f"device={best!r}", timed[best], target, notes)

@@ -11,6 +11,9 @@ import numpy as np
 
 import hybridsched as hs
 
+calibration: dict[str, Any] = {}
+"""The output of `hybridsched calibrate --json` at the start of the run."""
+
 
 class Skipped(Exception):
     """The benchmark cannot run here; the message says why."""
@@ -130,6 +133,11 @@ def random(*shape: int) -> np.ndarray:
     if np.prod(shape) <= 2**24:
         return rng.standard_normal(shape)
     return np.multiply.outer(rng.uniform(0.5, 2, shape[0]), rng.standard_normal(shape[1:]))
+
+
+def simulated_s(*arguments: Any, mode: str, **options: Any) -> float:
+    """What the simulator makes of this machine's profile."""
+    return hs.simulate(*arguments, machine=calibration | {"mode": mode}, **options).predicted_s
 
 
 def need_gpu() -> Any:
