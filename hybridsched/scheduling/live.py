@@ -202,8 +202,8 @@ class Router:
             is_barred = task.only not in (None, team.device.kind)
             if not isinstance(priced, InputError):
                 times.append((is_barred, bool(seat.why_idle), priced[0].total_s, team.device.kind))
-            else:
-                refusals[is_barred] = priced
+            elif is_barred not in refusals or isinstance(priced, MemoryLimitError):
+                refusals[is_barred] = priced  # preferably one that a larger budget would lift
         if not times or (min(times)[0] and False in refusals):
             raise refusals[min(refusals)]
         return min(times)[2:]
