@@ -43,7 +43,7 @@ BENCHMARKS = {
         *(mps.tebd, mps.tebd_large, mps.tebd_length, mps.dmrg, mps.dmrg_on_cpu),
         mps_routing.mps_routing,
         *(streaming.streaming, amplitude.amplitude, predictions.predictions, paths.paths),
-        *(graphs.mixed_graph, graphs.graph_routing, clusters.cluster_jobs, clusters.handover),
+        *(graphs.graphs, clusters.cluster_jobs, clusters.handover),
         *(spilling.spilling, scaling.scaling, scaling.graph_time, scaling.many_slices),
         scaling.graph_memory,
     )

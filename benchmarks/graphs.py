@@ -1,6 +1,6 @@
 """Graphs of lazy arrays on pageable host memory: `device="auto"` against each device alone."""
 
-import functools
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,36 +8,32 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
-from benchmarks.harness import Row, Target, Timed, close_to, in_turn, need_gpu, random, simulated_s
+from benchmarks.harness import Row, Target, Timed, close_to, need_gpu, random, simulated_s
 from benchmarks.streaming import matrix
 
 SMALL, LARGE = 64, 4096
 COUNTS = {"small": 2000, "vector": 64, "large": 8}
-HOPELESS = 2.5
+DEVICES = ("auto", "gpu", "cpu")
+LEAST_RUNS, SECONDS = 7, 2.0
+HOPELESS = 2
 """A device that is predicted to take this many times as long as the other is run only once."""
 PAUSE_S = 0.12  # OpenBLAS's threads spin for this long, which would slow whatever is timed next
 
 Checked = tuple[hs.Lazy, Callable[[Any], None]]
 
 
-def mixed_graph() -> Iterator[Row]:
+def graphs() -> Iterator[Row]:
     need_gpu()
-    products = [each for kind in COUNTS for each in _products(kind)]
-    order = np.random.default_rng(0).permutation(len(products))
-    yield _compare(
-        "small, matrix-vector and large products", [products[i] for i in order], Target(1.15, 1.6)
-    )
-
-
-def graph_routing() -> Iterator[Row]:
-    need_gpu()
+    products = {kind: _products(kind) for kind in COUNTS}
+    mixed = [each for kind in COUNTS for each in products[kind]]
+    mixed = [mixed[i] for i in np.random.default_rng(0).permutation(len(mixed))]
+    yield _compare("small, matrix-vector and large products", mixed, Target(1.15, 1.6))
     target = Target(1.1, 1.0, is_ratio=True)
     for kind, count in COUNTS.items():
-        yield _compare(f"{count} {kind} products", _products(kind), target)
+        yield _compare(f"{count} {kind} products", products[kind], target)
     for side, steps in ((96, 200), (512, 40), (4096, 6)):
-        yield _compare(
-            f"{steps} steps of a recurrence, {side}²", [_recurrence(side, steps)], target
-        )
+        case = f"{steps} steps of a recurrence, {side}²"
+        yield _compare(case, [_recurrence(side, steps)], target)
     yield _compare("a sum of 16 products of 2048²", [_sum_of_products(2048, 16)], target)
 
 
@@ -72,30 +68,34 @@ def _sum_of_products(side: int, terms: int) -> Checked:
 
 
 def _compare(case: str, checked: Sequence[Checked], target: Target) -> Row:
+    """The devices take turns, call by call. Each one's first and last result is checked."""
     lazies = [each for each, _ in checked]
+    simulated = {x: simulated_s(*lazies, mode="in-process", device=x) for x in DEVICES}
+    samples: dict[str, list[float]] = {device: [] for device in DEVICES}
 
-    def check(results: Sequence[Any]) -> None:
-        for result, (_, matches) in zip(results, checked, strict=True):
-            matches(result)
-        time.sleep(PAUSE_S)
-
-    runs = {x: functools.partial(hs.compute, *lazies, device=x) for x in ("auto", "gpu", "cpu")}
-    start = time.perf_counter()
-    check(runs["auto"]())
-    first_s = time.perf_counter() - start - PAUSE_S
-    simulated = {x: simulated_s(*lazies, mode="in-process", device=x) for x in runs}
-    notes: dict[str, Any] = {"simulated_s": simulated}
-    slower, quicker = sorted(("cpu", "gpu"), key=simulated.__getitem__, reverse=True)
-    if simulated[slower] > HOPELESS * simulated[quicker]:
+    def run(device: str, is_checked: bool) -> float:
         start = time.perf_counter()
-        results = runs.pop(slower)()
-        notes[f"{slower}_once_s"] = time.perf_counter() - start
-        check(results)
-        del results
-    timed = in_turn(runs, check, 0.05)
+        results = hs.compute(*lazies, device=device)
+        seconds = time.perf_counter() - start
+        for result, (_, matches) in zip(results, checked, strict=True) if is_checked else ():
+            matches(result)
+        return seconds
+
+    first_s = {device: run(device, True) for device in DEVICES}
+    slower, quicker = sorted(("cpu", "gpu"), key=simulated.__getitem__, reverse=True)
+    notes: dict[str, Any] = {"simulated_s": simulated}
+    if simulated[slower] > HOPELESS * simulated[quicker]:
+        notes[f"{slower}_once_s"] = first_s[slower]
+        del samples[slower]
+    time.sleep(PAUSE_S)
+    order, end = list(samples), time.perf_counter() + SECONDS
+    while len(samples["auto"]) < LEAST_RUNS or time.perf_counter() < end:
+        for device in order:
+            samples[device].append(run(device, False))
+        order.reverse()
+    for device in order:
+        run(device, True)
+    timed = {x: Timed(first_s[x], statistics.median(s), len(s)) for x, s in samples.items()}
     best = min(set(timed) - {"auto"}, key=lambda device: timed[device].median_s)
-    (plan := hs.plan(*lazies))()
-    notes |= {x: each.median_s for x, each in timed.items()}
-    notes["busy_s"] = plan.timeline().busy_s()
-    ours = Timed(first_s, timed["auto"].median_s, timed["auto"].runs)
-    return Row(case, ours, f"device={best!r}", timed[best], target, notes)
+    notes |= {device: each.median_s for device, each in timed.items()}
+    return Row(case, timed["auto"], f"device={best!r}", timed[best], target, notes)

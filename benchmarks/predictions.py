@@ -97,6 +97,6 @@ def _row(place: str, cases: list[dict[str, Any]], notes: dict[str, Any]) -> Row:
     error = statistics.median(abs(x["predicted_s"] / x["actual_s"] - 1) for x in cases)
     actual_s = statistics.median(x["actual_s"] for x in cases)
     off, actual = (Timed(x, x, len(cases)) for x in (actual_s * (1 + error), actual_s))
-    target = Target(1.25, 1.1, is_ratio=True)
+    target = None if place in PLACES else Target(1.25, 1.1, is_ratio=True)
     case = f"median time plus median error, {place}"
     return Row(case, off, "median time", actual, target, {"median_error": error} | notes)

@@ -97,6 +97,11 @@ def test_a_slow_device_helps_but_never_finishes_last():
     assert schedule.predicted_s <= 32
 
 
+def test_no_task_queues_behind_a_long_one_while_another_device_is_sooner():
+    steps = [(Timed(9.0, 99.0), (), 0), *[(Timed(1.0, 1.1), (), i) for i in range(1, 7)]]
+    assert simulate(graph_of(*steps), Snapshot((CPU, *gpus(1)))).predicted_s == 9
+
+
 def test_each_kind_gets_the_work_that_suits_it():
     steps = [(Timed(1.0, 40.0) if i % 2 else Timed(3.0, 1.0), (), i) for i in range(20)]
     routes = simulate(graph_of(*steps), Snapshot((CPU, *gpus(1)))).routes

@@ -13,6 +13,7 @@ from hybridsched.model.routine import Cut, count_loads, count_pieces
 LARGEST = 1e140  # keeps sums of squares finite
 _ROW_COST_BYTES = 512  # a copy loses about this much at the start of each contiguous row
 _PIECE_LAUNCHES = 8  # the events and bookkeeping of one piece, in launches
+_TILE_LAUNCHES = 24  # waking the thread that copies a tile out, and hearing from it
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def timing(
         total_s = compute_s + sum(seconds)
     else:
         total_s = pipeline_s(ways[0], compute_s, ways[1], pieces, profile.link)
+        total_s += sum(x.times - 1 for x in ways[1]) * _TILE_LAUNCHES * profile.launch_s
     total_s += profile.call_s + (pieces - 1) * _PIECE_LAUNCHES * profile.launch_s
     return Timing(compute_s, seconds[0], seconds[1], moved[0], moved[1], total_s)
 

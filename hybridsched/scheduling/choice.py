@@ -125,6 +125,8 @@ class Choice:
             return offer
         if not rival.seat.running and self._is_open(rival.seat):
             return rival
+        if seat.running and late_s(rival) < self._now_s + estimate.wait_s:
+            return None  # the rival would be done before this device could start
         if not is_suited:
             gain = self.count(seat.device.kind) / estimate.run_s
             if _takes_from_cores(offer) or gain < _USEFUL_SHARE * devices / rival.estimate.run_s:
