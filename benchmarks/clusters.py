@@ -61,7 +61,7 @@ def handover() -> Iterator[Row]:
             yield _handed(cluster, f"{maker} worker to {reader} worker", [total], check)
         tall, wide = random(TILE[0], TILE[0]) / TILE[0] ** 0.5, random(*TILE)
         tiles = [hs.lazy(wide), 2 * hs.lazy(wide)]
-        for _ in range(8):
+        for _ in range(24):
             tiles = [hs.contract("ak,kb->ab", tall, each, device="gpu") for each in tiles]
         total = hs.contract("ab,ab->", *tiles, device="gpu")
         check = close_to(total.compute(cluster=False))

@@ -14,7 +14,7 @@ from benchmarks.streaming import matrix
 SMALL, LARGE = 64, 4096
 COUNTS = {"small": 2000, "vector": 64, "large": 8}
 DEVICES = ("auto", "gpu", "cpu")
-LEAST_RUNS, SECONDS = 7, 2.0
+LEAST_RUNS, SECONDS = 7, 6.0
 HOPELESS = 2
 """A device that is predicted to take this many times as long as the other is run only once."""
 PAUSE_S = 0.12  # OpenBLAS's threads spin for this long, which would slow whatever is timed next

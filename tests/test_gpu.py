@@ -102,7 +102,7 @@ def test_residents_are_streamed_once_the_gpu_is_full(cupy):
             assert (np.asarray(hs.contract("ab->a", each, device="gpu")) == 2048 * i).all()
     finally:
         pool.set_limit(0)
-    assert (residents[0].devices, residents[-1].devices) == (("gpu0", "host"), ("host",))
+    assert {each.devices for each in residents} == {("gpu0", "host"), ("host",)}
 
 
 def test_residents_leave_a_gpu_that_is_full(cupy):

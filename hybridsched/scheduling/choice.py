@@ -103,11 +103,15 @@ class Choice:
         teams = self._able(ready)
         tried = dict.fromkeys(self._open_seats(ready, teams, len(queue)))
         has_suited = any(team.device.kind == kind for team in teams)
+        if has_suited:
+            tried = {x: None for x in tried if x.team not in ready.hindering}
 
         def offers(seats: Iterable[Seat]) -> Iterator[Offer]:
             for each in filter(None, (self._offer(ready, seat) for seat in seats)):
                 if each.seat.device.kind == kind or not (has_suited and _hinders(each)):
                     yield each
+                elif not ready.needs:
+                    ready.hindering.add(each.seat.team)
 
         def late_s(offer: Offer) -> float:
             is_other = offer.seat.device.kind != kind

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from hybridsched.cost.operation import Graph, Task
@@ -115,16 +115,14 @@ class Router:
         others_s: Mapping[str, float],
         slowdown: Mapping[str, float],
         taken: Mapping[str, int] | None = None,
-    ) -> list[Assignment]:
+    ) -> Iterator[Assignment]:
         """All that should start now. Other jobs have `others_s` in flight, in `taken` slots."""
         choice = Choice(self._teams.values(), self.seats, now_s, others_s, slowdown, taken or {})
-        assignments = []
         while offer := self._next(choice):
-            assignments.append(self._commit(offer, choice))
+            yield self._commit(offer, choice)  # it can start while the next is sought
         is_waiting = not self.seats or any(x.full_until_s >= now_s for x in self.seats.values())
         if not (self.in_flight or self.is_done or is_waiting or taken):
             raise MemoryLimitError("no device can take a task within its budget")
-        return assignments
 
     def finish(self, assignment: Assignment, now_s: float) -> None:
         """Afterwards `progress.spent` and `spent_targets` name what the owner may drop."""

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left, insort
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hybridsched.scheduling.progress import Work
 from hybridsched.scheduling.residency import Need
@@ -19,6 +19,8 @@ class Ready:
     """On the quickest device, with its inputs on the host."""
     tail_s: float
     """The longest chain of tasks that waits for it."""
+    hindering: set[object] = field(default_factory=set)
+    """The teams that have proved of no help with it."""
 
     @property
     def place(self) -> int:

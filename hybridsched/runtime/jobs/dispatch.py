@@ -179,7 +179,11 @@ class Dispatcher:
         inputs = tuple(map(numbered, ticket.inputs))
         ticket = replace(ticket, inputs=inputs, gate=self._supplies.gate)
         self._flying[ticket.handle] = None, self._members[ticket.device]
-        self._submit(ticket, name, dependencies)
+        submit = functools.partial(self._submit, ticket, name, dependencies)
+        if any(isinstance(x, Scattering) and x.done() and x.exception() for x in dependencies):
+            self._facilities.conductor.post(self, submit)  # no roll call while tasks are assigned
+        else:
+            submit()
 
     def _submit(self, ticket: Ticket, name: str, dependencies: list[Any]) -> None:
         """Once what is scattered for it has arrived, and unless its worker has left by then."""
