@@ -136,3 +136,14 @@ def test_one_of_the_plain_workers_takes_the_gpu():
             assert {task.device[:3] for task in job.report().tasks} == {kind}
         with pytest.raises(hs.DeviceError, match="another worker has taken"):
             ours.call(hs.put, 0.0, "gpu", device="cpu").result(60)
+
+
+def test_a_file_beyond_a_plain_workers_limit_passes_in_pieces(tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", float, (1_000_000, 80))
+    rows[::1000] = 1
+    del rows
+    options = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": "550MB"}
+    with LocalCluster(**options, **LOOPBACK, **NO_GPU) as cluster, hs.connect(cluster) as ours:
+        before, x = ours.client.run(os.getpid), hs.lazy(tmp_path / "rows.npy")
+        assert (ours.submit("ki,kj->ij", x, x).result(60) == 1000).all()
+        assert ours.client.run(os.getpid) == before

@@ -24,6 +24,12 @@ def parse_bytes(size: object, name: str = "memory_limit") -> int:
     return int(value)
 
 
+def rounded_down(nbytes: int) -> int:
+    """To four bits, so that budgets which differ a little share their compiled routines."""
+    spare_bits = max(nbytes.bit_length() - 4, 0)
+    return nbytes >> spare_bits << spare_bits
+
+
 def format_bytes(nbytes: int) -> str:
     if nbytes < KIB:
         return f"{nbytes} B"

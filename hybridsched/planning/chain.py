@@ -13,7 +13,7 @@ from hybridsched.errors import MemoryLimitError
 from hybridsched.model.bounds import Bounds
 from hybridsched.model.dtypes import DType, gpu_supports
 from hybridsched.model.network import Shape, Term, dense_strides, fold
-from hybridsched.model.units import KIB
+from hybridsched.model.units import KIB, rounded_down
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.tree import Tree
 
@@ -113,7 +113,7 @@ class Chain:
                 f"{device.name} may use {device.memory_bytes:,}; raise memory_limit"
             )
         inner = replace(
-            device, memory_bytes=_rounded(device.memory_bytes - held), remote_bytes_per_s=None
+            device, memory_bytes=rounded_down(device.memory_bytes - held), remote_bytes_per_s=None
         )
         wholes = [*inputs, Operand(self.dtype, (1,), here), output]
         linked, counts = self._linked(wholes)
@@ -208,12 +208,6 @@ def viewed(whole: Operand, use: Use) -> Operand:
     if use.axes is not None and strides is not None:
         strides = fold(use.axes, use.shape, strides)[1]
     return replace(whole, strides=strides)
-
-
-def _rounded(nbytes: int) -> int:
-    """Down to four bits, so that the links of like chains share their routines."""
-    spare_bits = max(nbytes.bit_length() - 4, 0)
-    return nbytes >> spare_bits << spare_bits
 
 
 def _allocated(nbytes: int) -> int:

@@ -14,12 +14,13 @@ from hybridsched.cost.profile import Device
 from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression, Shape, dense_strides, fold
+from hybridsched.model.units import rounded_down
 from hybridsched.runtime.arrays import Resident, element_strides, homes, is_cupy, may_arrive
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.request import Options, check_result_fits
 from hybridsched.scheduling.router import Snapshot
 
-_SHARE_OF_FREE = {"cpu": 0.8, "gpu": 0.9}
+SHARE_OF_FREE = {"cpu": 0.8, "gpu": 0.9}
 
 
 @dataclass(frozen=True)
@@ -150,10 +151,8 @@ def place(
 
 
 def budget(free_bytes: float, limit: int | None) -> int:
-    """Rounded down to four bits, so that routines compiled a moment ago still apply."""
     free = max(int(free_bytes), 1)
-    spare_bits = max(free.bit_length() - 4, 0)
-    return min(free >> spare_bits << spare_bits, limit or free)
+    return min(rounded_down(free), limit or free)
 
 
 def _device(name: str, memory_bytes: int) -> Device:
@@ -162,9 +161,7 @@ def _device(name: str, memory_bytes: int) -> Device:
 
 
 def _budget_of(name: str, free_bytes: int, options: Options) -> int:
-    return budget(
-        _SHARE_OF_FREE["cpu" if name == CPU else "gpu"] * free_bytes, options.memory_limit
-    )
+    return budget(SHARE_OF_FREE["cpu" if name == CPU else "gpu"] * free_bytes, options.memory_limit)
 
 
 def _operand(value: Any, axes: tuple[int, ...]) -> Operand:

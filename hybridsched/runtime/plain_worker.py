@@ -12,7 +12,6 @@ import psutil
 from distributed import Scheduler, Worker
 
 _GPU_THREADS = 2  # one task's inputs travel while another computes
-_SHARE_OF_FREE = {"cpu": 0.8, "gpu": 0.9}
 _SHARE_OF_LIMIT = 0.7  # Dask pauses a worker at 0.8 of its limit
 _TASKS_SHARE = 2 / 3  # the rest is for results that wait
 
@@ -49,7 +48,7 @@ async def settle(position: int | None, dask_worker: Worker) -> dict[str, Any]:
 def _settle(position: int | None, worker: Worker) -> dict[str, Any]:
     from hybridsched.runtime import hardware, roster
     from hybridsched.runtime.machine import CPU, this_machine
-    from hybridsched.runtime.placement import budget
+    from hybridsched.runtime.placement import SHARE_OF_FREE, budget
 
     machine, threads, devices = this_machine(), worker.state.nthreads, []
     gpu = None if position is None else f"gpu{position}"
@@ -57,11 +56,11 @@ def _settle(position: int | None, worker: Worker) -> dict[str, Any]:
     if gpu is not None:
         try:
             machine.gpu(gpu).card.check()
-            memory_bytes = budget(_SHARE_OF_FREE["gpu"] * machine.free_bytes(gpu), None)
+            memory_bytes = budget(SHARE_OF_FREE["gpu"] * machine.free_bytes(gpu), None)
             devices.append(roster.offer(machine.profile(gpu), memory_bytes))
         except Exception as error:  # a broken CUDA set-up fails in many ways; all mean the CPU
             gpu, problem = None, f"CUDA failed ({type(error).__name__}: {error})"
-    room = _SHARE_OF_FREE["cpu"] * machine.free_bytes(CPU)
+    room = SHARE_OF_FREE["cpu"] * machine.free_bytes(CPU)
     limit = worker.memory_manager.memory_limit
     is_alone = not Scheduler._instances  # otherwise the process is the user's own
     if limit:

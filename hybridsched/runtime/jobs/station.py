@@ -207,26 +207,26 @@ class _Attempt:
         on_piece: OnPiece,
     ) -> tuple[tuple[Operand, ...], OnPiece]:
         """Mapped arrays beyond the budget pass through buffers, and are let go after each piece."""
+        room = self._device.memory_bytes // 2
+        is_dense = isinstance(operation, Contraction | Chain)
+        if not is_dense or sum(each.nbytes for each in self._mapped) <= room:
+            return operands, on_piece
         spared = [
             isinstance(x, np.ndarray) and any(np.may_share_memory(x, y) for y in self._mapped)
             for x in arrays
         ]
         spared[-1] &= isinstance(operation, Contraction)  # a chain adds to its output in place
-        nbytes = sum(array.nbytes for array, is_spared in zip(arrays, spared) if is_spared)
-        if nbytes <= self._device.memory_bytes // 2 or not isinstance(
-            operation, Contraction | Chain
-        ):
+        if sum(array.nbytes for array, is_spared in zip(arrays, spared) if is_spared) <= room:
             return operands, on_piece
-        self._device = replace(self._device, memory_bytes=self._device.memory_bytes // 2)
+        self._device = replace(self._device, memory_bytes=room)
 
         def after_piece() -> None:
             let_go(self._mapped)
             if on_piece:
                 on_piece()
 
-        return tuple(
-            replace(x, strides=None) if y else x for x, y in zip(operands, spared)
-        ), after_piece
+        buffered = (replace(x, strides=None) if y else x for x, y in zip(operands, spared))
+        return tuple(buffered), after_piece
 
     def _input(self, given: Input, position: int) -> Any:
         if self._keeps and (handle := self._ticket.copies.get(position)) is not None:

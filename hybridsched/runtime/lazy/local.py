@@ -39,7 +39,6 @@ from hybridsched.scheduling.router import Snapshot
 from hybridsched.storage import Stored
 
 _TRIVIAL_MULTIPLY_ADDS = 2**20  # less than starting a GPU's first task
-_SHARE_OF_FREE = 0.8
 
 
 class GraphPlan:
@@ -109,7 +108,9 @@ class GraphPlan:
         wanted, machine = self._wanted, this_machine()
         options, result_bytes = wanted.options, min(wanted.result_bytes, machine.total_bytes // 2)
         free_bytes = max(machine.free_bytes(CPU) - result_bytes, machine.total_bytes // 64)
-        host_bytes = placement.budget(_SHARE_OF_FREE * free_bytes, wanted.host_limit)
+        host_bytes = placement.budget(
+            placement.SHARE_OF_FREE["cpu"] * free_bytes, wanted.host_limit
+        )
         if "gpu" in wanted.kinds:
             machine.require_gpus()
         elif options.device != "gpu" and self._is_trivial():
