@@ -36,7 +36,7 @@ from hybridsched.runtime.lazy.products import contracted, roots_of
 from hybridsched.runtime.placement import Planned
 from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.report import Report
-from hybridsched.runtime.request import Options, parse_device, parse_options
+from hybridsched.runtime.request import Options, parse_device, parse_host_limit, parse_options
 
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
@@ -152,9 +152,9 @@ def plan(
     """
     options = parse_options(dtype, optimize, device, memory_limit)
     if roots := roots_of(arguments, options):
-        from hybridsched.runtime.lazy import local, running
+        from hybridsched.runtime.lazy import local
 
-        return local.GraphPlan(roots, options, running.parse_host_limit(host_limit))
+        return local.GraphPlan(roots, options, parse_host_limit(host_limit))
     if host_limit is not None:
         raise InputError("host_limit is for lazy arrays")
     return make_plan(arguments, options, reused=True)

@@ -10,8 +10,7 @@ from hybridsched.errors import InputError
 from hybridsched.formats.machine_file import load_machine
 from hybridsched.runtime.lazy.planner import Wanted
 from hybridsched.runtime.lazy.products import roots_of
-from hybridsched.runtime.lazy.running import parse_host_limit
-from hybridsched.runtime.request import Options, parse_options
+from hybridsched.runtime.request import Options, parse_host_limit, parse_options
 from hybridsched.runtime.simulated import simulate_contraction, simulate_graph
 from hybridsched.runtime.simulated_report import SimulatedReport
 

@@ -11,7 +11,7 @@ from hybridsched import formats
 from hybridsched.cli.loading import result_form
 from hybridsched.cli.output import as_json, note
 from hybridsched.errors import InputError, MemoryLimitError
-from hybridsched.formats.writing import replacing
+from hybridsched.formats.files import replacing
 from hybridsched.model.network import build_expression
 from hybridsched.runtime.blocks.tensor import BlockTensor
 from hybridsched.runtime.lazy.array import Lazy

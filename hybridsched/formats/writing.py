@@ -10,8 +10,6 @@ from numpy.lib import format as npy
 
 from hybridsched.storage.files import replacing
 
-__all__ = ["replacing", "write_npz"]
-
 
 def write_npz(path: Path, entries: Iterable[tuple[str, Any]]) -> None:
     """Entries are taken one by one, so those that are made on demand need not fit together."""

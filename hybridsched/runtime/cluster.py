@@ -35,10 +35,10 @@ from hybridsched.runtime.launcher import Workers, check_protocol
 from hybridsched.runtime.lazy.local import outs_for
 from hybridsched.runtime.lazy.planner import Wanted
 from hybridsched.runtime.lazy.products import roots_of
-from hybridsched.runtime.lazy.running import connections, parse_host_limit
+from hybridsched.runtime.lazy.running import connections
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.report import function_report
-from hybridsched.runtime.request import parse_device, parse_options
+from hybridsched.runtime.request import parse_device, parse_host_limit, parse_options
 from hybridsched.runtime.shared import SharedBlock, reference
 from hybridsched.runtime.worker_profiles import count
 from hybridsched.scheduling.feedback import Ledger

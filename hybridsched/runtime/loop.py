@@ -11,7 +11,7 @@ from hybridsched.model.units import parse_bytes
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.meter import Kind, meter
 from hybridsched.runtime.recent import Recent
-from hybridsched.runtime.request import parse_amount, parse_device
+from hybridsched.runtime.request import parse_amount, parse_device, parse_host_limit
 from hybridsched.runtime.residents import ResidentCache, residents
 from hybridsched.scheduling.races import SIDES, Race
 
@@ -41,7 +41,7 @@ class Loop:
     ) -> None:
         self._cache = ResidentCache(
             None if memory_limit is None else parse_bytes(memory_limit),
-            None if host_limit is None else parse_bytes(host_limit, "host_limit"),
+            parse_host_limit(host_limit),
         )
         machine, self._device = this_machine(), parse_device(device)
         self._calls, self._made = parse_amount(calls, "calls"), 0

@@ -45,6 +45,10 @@ def parse_options(dtype: Any, optimize: Any, device: Any, memory_limit: Any) -> 
     return Options(dtype, _parse_optimize(optimize), parse_device(device), limit)
 
 
+def parse_host_limit(limit: Any) -> int | None:
+    return None if limit is None else parse_bytes(limit, "host_limit")
+
+
 def parse_amount(value: Any, name: str) -> float:
     """A caller's estimate of work or time."""
     if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):

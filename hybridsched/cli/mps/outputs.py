@@ -14,7 +14,7 @@ from hybridsched.cli.mps.tables import Result
 from hybridsched.cli.output import as_json, note, print_json
 from hybridsched.cli.results import check_writable
 from hybridsched.errors import HybridschedError, InputError
-from hybridsched.formats.writing import replacing
+from hybridsched.formats.files import replacing
 
 _SUFFIXES = {"--out": (".csv", ".json"), "--plot": (".png", ".pdf", ".svg")}
 

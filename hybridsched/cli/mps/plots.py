@@ -10,7 +10,7 @@ import numpy as np
 
 from hybridsched.cli.mps.tables import Result, number
 from hybridsched.errors import InputError
-from hybridsched.formats.writing import replacing
+from hybridsched.formats.files import replacing
 
 _NOT_DRAWN = ("time", "bond", "discarded", "converged", "sweeps")
 _COLUMNS, _MOST_NAMED = 3, 12

@@ -7,11 +7,10 @@ import numpy as np
 
 from hybridsched.cost.operation import HOST
 from hybridsched.errors import InputError
-from hybridsched.model.units import parse_bytes
 from hybridsched.runtime.arrays import Resident
 from hybridsched.runtime.lazy.array import Lazy, lazy
 from hybridsched.runtime.lazy.local import GraphPlan
-from hybridsched.runtime.request import parse_options
+from hybridsched.runtime.request import parse_host_limit, parse_options
 
 connections: list[Any] = []
 """Those that are open, the newest last."""
@@ -46,14 +45,10 @@ def persist(root: Lazy, **options: Any) -> Lazy:
     return lazy(connection.put(array) if connection else Resident(HOST, array))
 
 
-def parse_host_limit(limit: Any) -> int | None:
-    return None if limit is None else parse_bytes(limit, "host_limit")
-
-
 def _chosen(cluster: Any) -> Any:
     if cluster is None:
         return connections[-1] if connections else None
-    if cluster is not False and cluster not in connections and not hasattr(cluster, "call"):
+    if cluster is not False and not hasattr(cluster, "call"):
         raise InputError(f"cluster must be a Cluster, a connection or False, not {cluster!r:.80}")
     return cluster or None
 
