@@ -17,6 +17,18 @@ class DeviceError(InputError):
     """The device that was asked for is missing, unusable or unable to do the work."""
 
 
+class LimitError(InputError):
+    """A request is past a limit that the service states."""
+
+
+class AccessError(InputError):
+    """A token is missing or wrong, or a path lies outside what the service may read."""
+
+
+class UnknownJobError(InputError):
+    """The service has no such job for this user."""
+
+
 class ClusterError(HybridschedError):
     """A cluster could not be started or reached, or it lost a job."""
 
