@@ -9,16 +9,15 @@ import numpy as np
 import psutil
 from numpy.lib import format as npy
 
-from hybridsched.errors import InputError
+from hybridsched.errors import InputError, LimitError
 from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Shape
 from hybridsched.model.units import MIB, format_bytes
 from hybridsched.storage.files import file_bytes
 from hybridsched.storage.numpy_files import open_npz, read_header
-from hybridsched.storage.places import Place
-from hybridsched.storage.stored import inspect
+from hybridsched.storage.stored import Stored
 
-__all__ = ["as_tensor", "open_npz", "read_dataset", "read_member", "read_npy"]
+__all__ = ["as_tensor", "open_npz", "read_member", "read_npy", "read_stored"]
 
 MEMORY_MAP_BYTES = 16 * MIB
 
@@ -27,7 +26,7 @@ def read_member(
     archive: zipfile.ZipFile, name: str, max_bytes: float = math.inf, shape: Shape | None = None
 ) -> np.ndarray:
     if (size := archive.getinfo(name).file_size) > max_bytes:
-        raise InputError(f"has {size:,} bytes but may have {max_bytes:,}")
+        raise LimitError(f"has {size:,} bytes but may have {max_bytes:,}")
     with archive.open(name) as stream:
         _check_header(stream, size, shape)
         _check_memory(size)
@@ -48,9 +47,8 @@ def read_npy(path: Path) -> np.ndarray:
         return npy.read_array(stream, allow_pickle=False)
 
 
-def read_dataset(place: Place) -> np.ndarray:
+def read_stored(stored: Stored) -> np.ndarray:
     """A copy, since writing to an HDF5 file may reuse the bytes under a memory map."""
-    stored = inspect(place)
     _check_memory(stored.nbytes)
     return np.array(stored.open())
 

@@ -1,5 +1,6 @@
 """A block tensor as a dense array with the charges of its elements: network format 1."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -16,8 +17,11 @@ from hybridsched.model.blocks.charges import (
     parse_total,
 )
 from hybridsched.model.blocks.legs import Leg
+from hybridsched.model.dtypes import BLAS_DTYPES
 from hybridsched.runtime.blocks.tensor import BlockTensor
 from hybridsched.storage.files import reading
+
+_KIND_BYTES = 256  # numpy.unique makes a field of each, even where there are no rows
 
 
 def charged_entries(tensor: BlockTensor, number: int) -> Iterator[tuple[str, Any]]:
@@ -50,15 +54,20 @@ def read_charged(
     for key in (key for key in needed if key not in present):
         raise InputError(f"{key} is missing; with {min(present)}, {name} needs {', '.join(needed)}")
     charges = _read_charges(entries, charge_keys, array.shape)
+    kinds = charges[0].shape[1]
+    entries.allowance.spend(_KIND_BYTES * kinds, f"the kinds of charge of {name}")
     directions = _read_directions(entries, f"directions_{number}", array.ndim)
     written = np.squeeze(entries.array(modulus_key)) if modulus_key in present else None
     with reading(modulus_key):
-        modulus = parse_modulus(written, charges[0].shape[1])
+        modulus = parse_modulus(written, kinds)
     written = np.squeeze(entries.array(f"total_{number}"))
     with reading(f"total_{number}"):
         total = parse_total(written, modulus)
     with reading(name):
         legs = [Leg.from_charges(*each, modulus) for each in zip(charges, directions)]
+        blocks = min(math.prod(len(leg.sizes) for leg in legs), int(np.count_nonzero(array)))
+        widening = 0 if array.dtype in BLAS_DTYPES else 8 * array.size - array.nbytes
+        entries.allowance.spend(24 * (array.ndim + kinds) * blocks + widening, "its blocks")
         if _fits_blocks(array):
             return BlockTensor.from_dense(array, legs, total=total)
         packing.occupied(array, legs, total, 0.0)
@@ -68,7 +77,7 @@ def read_charged(
 def _read_charges(entries: Entries, keys: list[str], shape: tuple[int, ...]) -> list[Ints]:
     charges = {}
     for key, extent in zip(keys, shape):
-        written = np.atleast_1d(entries.array(key))
+        written = np.atleast_1d(entries.table(key))
         with reading(key):
             charges[key] = charge_rows(written, "charges")
             if len(written) != extent:

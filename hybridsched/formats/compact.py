@@ -67,12 +67,16 @@ def read_compact(entries: Entries, prefix: str = "") -> BlockTensor:
     stored = _read_legs(entries, prefix, modulus)
     with reading(f"{prefix}legs"):
         legs = check_legs([each.leg for each in stored])
-    written = entries.array(f"{prefix}sectors", max_bytes=8 * MAX_BLOCKS * len(legs) + MIB)
+    written = entries.table(f"{prefix}sectors", max_bytes=8 * MAX_BLOCKS * len(legs) + MIB)
+    entries.allowance.spend(_table_bytes(stored, written.size // len(legs)), f"{prefix}legs")
     with reading(f"{prefix}sectors"):
         structure = packing.checked_structure(legs, total, _sorted_sectors(written, len(legs)))
     values = entries.array(f"{prefix}values", (structure.size,))
     with reading(f"{prefix}values"):
-        values = as_tensor(values).astype(packing.block_dtype(values.dtype, "it"), copy=False)
+        values = as_tensor(values)
+        dtype = packing.block_dtype(values.dtype, "it")
+        entries.allowance.spend(values.size * dtype.itemsize - values.nbytes, f"as {dtype}, it")
+        values = values.astype(dtype, copy=False)
     with reading(f"{prefix}legs"):
         structure = Structure([_fused(each) for each in stored], total, structure.sectors)
     return BlockTensor._make(structure, values)
@@ -88,7 +92,7 @@ def _parts_first(legs: Sequence[Leg], depth: int = 0) -> Iterator[Leg]:
 
 
 def _integers(entries: Entries, key: str, shape: Shape) -> Ints:
-    written = entries.array(key, shape)
+    written = entries.table(key, shape)
     with reading(key):
         return integers(written, "its elements")
 
@@ -120,6 +124,16 @@ def _read_legs(entries: Entries, prefix: str, modulus: Modulus) -> list[_StoredL
                 raise InputError(_TOO_DEEP)
         stack.append(_StoredLeg(leg, parts, row, depth))
     return stack
+
+
+def _table_bytes(axes: Sequence[_StoredLeg], blocks: int) -> int:
+    """Of the tables that the file only implies: for each block, element of a leg and fusion."""
+    kinds, legs = len(axes[0].leg.modulus), list(axes)
+    rows = blocks + sum(each.leg.extent for each in axes)
+    for each in legs:
+        legs += each.parts
+        rows += math.prod(len(part.leg.sizes) for part in each.parts)
+    return 8 * (kinds + 3) * rows
 
 
 def _reordered(leg: Leg, order: Ints) -> Leg:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybridsched.errors import InputError
+from hybridsched.formats.allowance import Allowance
 from hybridsched.formats.arrays import read_member
 from hybridsched.formats.literals import parse_count
 from hybridsched.formats.text import MAX_TEXT_BYTES, parse_json, unique_keys
@@ -21,9 +22,11 @@ _MAX_PLAIN_BYTES = 4 * MAX_TEXT_BYTES  # NumPy stores four bytes a character
 class Entries:
     """The members of an .npz whose keys match a pattern. Errors start with the key."""
 
-    def __init__(self, archive: zipfile.ZipFile, pattern: str) -> None:
+    def __init__(
+        self, archive: zipfile.ZipFile, pattern: str, allowance: Allowance | None = None
+    ) -> None:
         members = ((re.sub(r"(?i)\.npy$", "", name), name) for name in archive.namelist())
-        self._archive = archive
+        self._archive, self.allowance = archive, allowance or Allowance()
         self.names = known_entries(members, pattern)
 
     def array(
@@ -33,6 +36,14 @@ class Entries:
             raise InputError(f"{key} is missing")
         with reading(key):
             return read_member(self._archive, self.names[key], max_bytes, shape)
+
+    def table(
+        self, key: str, shape: Shape | None = None, max_bytes: float = math.inf
+    ) -> np.ndarray:
+        """An array that is about to be widened to 64 bits."""
+        array = self.array(key, shape, max_bytes)
+        self.allowance.spend(8 * array.size - array.nbytes, key)
+        return array
 
     def plain(self, key: str) -> Any:
         """None where the entry is absent."""
@@ -73,5 +84,7 @@ def plain_value(array: np.ndarray) -> Any:
 
 
 def _standard_key(key: str) -> str:
+    if key.isalpha() and key.islower() and key != "formatversion":
+        return key
     key = re.sub(r"^format[ -]?version$", "format_version", key.strip().lower())
     return re.sub(r"(?<=[t_])0+(?=[0-9])", "", key)

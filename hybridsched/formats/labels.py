@@ -6,18 +6,24 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from hybridsched.errors import InputError
+from hybridsched.formats.allowance import Allowance
 from hybridsched.formats.literals import parse_count
 from hybridsched.formats.text import unique_keys
 from hybridsched.model.network import Shape
 from hybridsched.model.subscripts import Labels, Subscripts, parse_equation
+
+LABEL_KEYS = ("equation", "inputs", "output")
 
 # Not every Unicode space: generated labels use the exotic ones.
 _SPACES = " \t\r\n\u00a0"
 _WORD = re.compile(f"[^,{_SPACES}]+")
 
 
-def read_subscripts(entries: Mapping[str, Any]) -> Subscripts:
-    equation, listed, written = (entries.get(key) for key in ("equation", "inputs", "output"))
+def read_subscripts(entries: Mapping[str, Any], allowance: Allowance | None = None) -> Subscripts:
+    equation, listed, written = map(entries.get, LABEL_KEYS)
+    if allowance:
+        allowance.count(equation.count(",") + 1 if isinstance(equation, str) else 0)
+        allowance.count(len(listed) if isinstance(listed, list) else 0)
     if equation is None:
         if listed is None:
             raise InputError("has neither 'equation' nor 'inputs'")

@@ -1,32 +1,40 @@
 """Turns a network file into validated subscripts, shapes and tensors."""
 
+import functools
 import os
 import re
 import reprlib
+import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hybridsched.errors import InputError
+from hybridsched.formats.allowance import Allowance
 from hybridsched.formats.arrays import as_tensor, open_npz
+from hybridsched.formats.documents import Document, graph_in, is_graph, kind_of_file, read_document
 from hybridsched.formats.entries import Entries, known_entries, read_version
-from hybridsched.formats.labels import read_shapes, read_subscripts
-from hybridsched.formats.literals import parse_number, parse_tensor
+from hybridsched.formats.labels import LABEL_KEYS, read_shapes, read_subscripts
 from hybridsched.formats.references import ArrayFiles, Tensor
 from hybridsched.formats.tensor_file import COMPACT_KEYS, holds_tensor
-from hybridsched.formats.text import parse_json, read_text
 from hybridsched.model.network import Shape, build_expression
 from hybridsched.model.subscripts import Subscripts
-from hybridsched.storage.files import as_path, file_bytes, reading
+from hybridsched.storage.files import as_path, reading
 
 FORMAT_VERSION = 1
 COMPACT_VERSION = 2
 """Of an .npz with compact tensors, and of nothing else."""
 
-_LABEL_KEYS = ("equation", "inputs", "output")
-_SHARED_KEYS = "|".join(("format_version", *_LABEL_KEYS))
-_TENSOR_KEYS = "t[0-9]+|(directions|total|modulus)_[0-9]+|charges_[0-9]+_[0-9]+"
+_SHARED_KEYS = "|".join(("format_version", *LABEL_KEYS))
+_CHARGE_KEYS = "(directions|total|modulus)_[0-9]+|charges_[0-9]+_[0-9]+"
 _COMPACT_KEYS = f"t[0-9]+_({COMPACT_KEYS})"
+BLOCK_KEYS = f"{_CHARGE_KEYS}|{_COMPACT_KEYS}"
+TEXT_KEYS = f"{_SHARED_KEYS}|tensors|sizes"
+
+_IS_GRAPH = "holds a graph of lazy arrays, not a network; hybridsched.load_graph reads it"
+_KEPT_CHARACTERS = 100  # of an equation that is remembered, which bounds the cache's bytes
+
+Tensors = TypeVar("Tensors")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,30 +62,85 @@ def load_network(path: str | os.PathLike[str], *, lazy: bool = False) -> Network
     """
     file = as_path(path)
     with reading(str(file)):
-        file_bytes(file)
-        if file.suffix.lower() not in (".npz", ".json", ".yaml", ".yml"):
-            raise InputError("the name of a network file ends in .npz, .json, .yaml or .yml")
-        network = _load_npz(file) if file.suffix.lower() == ".npz" else _load_text(file, lazy)
-        build_expression(network.subscripts, network.shapes)
-        return network
+        if (kind := kind_of_file(file, "network")) == "npz":
+            with open_npz(file) as archive:
+                if graph_in(archive) is not None:
+                    raise InputError(_IS_GRAPH)
+                return network_in_archive(archive)
+        if is_graph(document := read_document(file, kind)):
+            raise InputError(_IS_GRAPH)
+        with ArrayFiles(file.parent, lazy) as files:
+            return network_in_document(document, files)
 
 
-def _load_npz(path: Path) -> NetworkFile:
-    with open_npz(path) as archive:
-        header = Entries(archive, _SHARED_KEYS)
-        if not header.names.keys() & _LABEL_KEYS and holds_tensor(archive):
-            raise InputError("holds one block tensor, not a network; hybridsched.load reads it")
-        written, keys = header.plain("format_version"), _TENSOR_KEYS
-        if not any(re.fullmatch(rf"(?i){_COMPACT_KEYS}\.npy", x) for x in archive.namelist()):
-            read_version(written, FORMAT_VERSION, "networks without compact tensors")
-        elif read_version(written, COMPACT_VERSION, "networks") == COMPACT_VERSION:
-            keys += f"|{_COMPACT_KEYS}"
-        subscripts = read_subscripts({key: header.plain(key) for key in _LABEL_KEYS})
-        tensors = _read_members(Entries(archive, keys), len(subscripts.inputs))
-    return NetworkFile(subscripts, tuple(t.shape for t in tensors), tensors)
+def network_in_archive(
+    archive: zipfile.ZipFile,
+    allowance: Allowance | None = None,
+    read_dense: Callable[[str], Tensor] | None = None,
+) -> NetworkFile:
+    """`read_dense` reads the tensors of a network that has no block tensors."""
+    header = Entries(archive, _SHARED_KEYS)
+    if not header.names.keys() & LABEL_KEYS and holds_tensor(archive):
+        raise InputError("holds one block tensor, not a network; hybridsched.load reads it")
+    written, keys = header.plain("format_version"), f"t[0-9]+|{_CHARGE_KEYS}"
+    if not any(re.fullmatch(rf"(?i){_COMPACT_KEYS}\.npy", x) for x in archive.namelist()):
+        read_version(written, FORMAT_VERSION, "networks without compact tensors")
+    elif read_version(written, COMPACT_VERSION, "networks") == COMPACT_VERSION:
+        keys += f"|{_COMPACT_KEYS}"
+    subscripts = read_subscripts({key: header.plain(key) for key in LABEL_KEYS}, allowance)
+    tensors = _read_members(Entries(archive, keys, allowance), len(subscripts.inputs), read_dense)
+    build_expression(subscripts, shapes := tuple(t.shape for t in tensors))
+    return NetworkFile(subscripts, shapes, tensors)
 
 
-def _read_members(entries: Entries, terms: int) -> tuple[Tensor, ...]:
+def network_in_document(document: Document, files: ArrayFiles) -> NetworkFile:
+    entries = known_entries(document.items(), TEXT_KEYS)
+    read_version(entries.get("format_version"), FORMAT_VERSION, "JSON and YAML networks")
+    equation, items = entries.get("equation"), entries.get("tensors")
+    is_kept = isinstance(equation, str) and len(equation) <= _KEPT_CHARACTERS
+    is_kept = is_kept and "inputs" not in entries and "output" not in entries
+    subscripts = (
+        _kept_subscripts(equation) if is_kept else read_subscripts(entries, files.allowance)
+    )
+    declared = None if entries.get("sizes") is None else read_shapes(entries["sizes"], subscripts)
+    if items is None:
+        if declared is None:
+            raise InputError("has neither 'tensors' nor 'sizes'")
+        build_expression(subscripts, declared)
+        return NetworkFile(subscripts, declared, None)
+    if not isinstance(items, list):
+        raise InputError(f"'tensors' must be a list, one item a term, not {reprlib.repr(items)}")
+    tensors = files.tensors(items)
+    for i, (tensor, shape) in enumerate(zip(tensors, declared or ())):
+        if tensor.shape != shape:
+            raise InputError(f"tensor {i} has shape {tensor.shape} but 'sizes' gives {shape}")
+    shapes = tuple([t.shape for t in tensors])
+    if is_kept and sum(map(len, shapes)) <= _KEPT_CHARACTERS:
+        _check_kept(equation, shapes)
+    else:
+        build_expression(subscripts, shapes)
+    return NetworkFile(subscripts, shapes, tensors)
+
+
+def require_tensors(tensors: Tensors | None) -> Tensors:
+    if tensors is None:
+        raise InputError("has no 'tensors'; with only 'sizes' it can be planned but not run")
+    return tensors
+
+
+@functools.lru_cache(maxsize=512)
+def _kept_subscripts(equation: str) -> Subscripts:
+    return read_subscripts({"equation": equation})
+
+
+@functools.lru_cache(maxsize=512)
+def _check_kept(equation: str, shapes: tuple[Shape, ...]) -> None:
+    build_expression(equation, shapes)
+
+
+def _read_members(
+    entries: Entries, terms: int, read_dense: Callable[[str], Tensor] | None
+) -> tuple[Tensor, ...]:
     """The block formats are imported on demand, since they bring the runtime with them."""
     compact: set[str] = set()
     charged: dict[str, list[str]] = {}
@@ -95,6 +158,8 @@ def _read_members(entries: Entries, terms: int) -> tuple[Tensor, ...]:
         raise InputError(f"{name} is missing; each term needs a tensor: t0, t1, and so on")
     for name in sorted(charged.keys() - dense):
         raise InputError(f"{charged[name][0]}: there is no dense array {name} for it to describe")
+    if read_dense and not compact and not charged:
+        return tuple(map(read_dense, names))
     tensors: list[Tensor] = []
     for number, name in enumerate(names):
         if name in compact:
@@ -111,40 +176,4 @@ def _read_members(entries: Entries, terms: int) -> tuple[Tensor, ...]:
             tensors.append(read_charged(entries, number, array, charged[name]))
         else:
             tensors.append(array)
-    return tuple(tensors)
-
-
-def _load_text(path: Path, lazy: bool) -> NetworkFile:
-    if path.suffix.lower() == ".json":
-        document = parse_json(read_text(path))
-    else:
-        from hybridsched.formats.yaml_text import parse_yaml
-
-        document = parse_yaml(read_text(path))
-    if not isinstance(document, dict):
-        raise InputError(f"must hold a mapping with keys like 'equation': {reprlib.repr(document)}")
-    entries = known_entries(document.items(), f"{_SHARED_KEYS}|tensors|sizes")
-    read_version(entries.get("format_version"), FORMAT_VERSION, "JSON and YAML networks")
-    subscripts = read_subscripts(entries)
-    declared = None if entries.get("sizes") is None else read_shapes(entries["sizes"], subscripts)
-    if entries.get("tensors") is None:
-        if declared is None:
-            raise InputError("has neither 'tensors' nor 'sizes'")
-        return NetworkFile(subscripts, declared, None)
-    tensors = _read_tensors(entries["tensors"], path.parent, lazy)
-    for i, (tensor, shape) in enumerate(zip(tensors, declared or ())):
-        if tensor.shape != shape:
-            raise InputError(f"tensor {i} has shape {tensor.shape} but 'sizes' gives {shape}")
-    return NetworkFile(subscripts, tuple(t.shape for t in tensors), tensors)
-
-
-def _read_tensors(items: Any, folder: Path, lazy: bool) -> tuple[Tensor, ...]:
-    if not isinstance(items, list):
-        raise InputError(f"'tensors' must be a list, one item a term, not {reprlib.repr(items)}")
-    tensors = []
-    with ArrayFiles(folder, lazy) as files:
-        for i, item in enumerate(items):
-            with reading(f"tensor {i}"):
-                is_path = isinstance(item, str) and parse_number(item) is None
-                tensors.append(files.read(item) if is_path else parse_tensor(item))
     return tuple(tensors)

@@ -26,48 +26,57 @@ def save_network(path: str | os.PathLike[str], *arguments: Any, compact: bool = 
     With `compact=False`, block tensors are written as dense arrays with their charges, which
     plain NumPy can use. That keeps their elements and symmetry, but not their sectors or fusions.
     """
-    from hybridsched.runtime.arrays import as_operands
+    from hybridsched.runtime.arrays import as_operands, is_cupy, on_host
 
     file = as_path(path)
     if file.suffix.lower() != ".npz":
         raise InputError(f"{file}: save_network writes a file whose name ends in .npz")
     subscripts, values = split_arguments(arguments)
     operands = as_operands(values)
+    entries = network_entries(checked_labels(subscripts, operands), operands, compact)
+    write_npz(file, ((key, on_host(x) if is_cupy(x) else x) for key, x in entries))
+
+
+def checked_labels(subscripts: str | Subscripts, operands: Sequence[Any]) -> dict[str, Any]:
+    """The entries that name the indices, as a JSON file holds them."""
     for number, operand in enumerate(operands):
         numeric_dtype(operand.dtype, f"operand {number}")
     expression = build_expression(subscripts, [each.shape for each in operands])
-    write_npz(file, _entries(_label_entries(subscripts, expression), operands, compact))
+    return _label_entries(subscripts, expression)
 
 
-def _entries(
-    labels: Mapping[str, str], operands: Sequence[Any], compact: bool
+def network_entries(
+    labels: Mapping[str, Any], operands: Sequence[Any], compact: bool
 ) -> Iterator[tuple[str, Any]]:
     from hybridsched.formats.charged import charged_entries
     from hybridsched.formats.compact import compact_entries
-    from hybridsched.runtime.arrays import on_host
     from hybridsched.runtime.blocks.tensor import BlockTensor
 
     compact = compact and any(isinstance(each, BlockTensor) for each in operands)
     yield "format_version", COMPACT_VERSION if compact else FORMAT_VERSION
-    yield from labels.items()
+    yield from _as_text(labels).items()
     for number, operand in enumerate(operands):
         if not isinstance(operand, BlockTensor):
-            yield f"t{number}", on_host(operand)
+            yield f"t{number}", operand
         elif compact:
             yield from compact_entries(operand, f"t{number}_")
         else:
             yield from charged_entries(operand, number)
 
 
-def _label_entries(subscripts: str | Subscripts, expression: Expression) -> dict[str, str]:
+def _as_text(labels: Mapping[str, Any]) -> dict[str, str]:
+    return {key: x if isinstance(x, str) else json.dumps(x) for key, x in labels.items()}
+
+
+def _label_entries(subscripts: str | Subscripts, expression: Expression) -> dict[str, Any]:
     """The caller's own labels where a file gives them back unchanged, and numbers otherwise."""
     if isinstance(subscripts, str):
         entries, subscripts = {"equation": subscripts}, parse_equation(subscripts)
     else:
         entries = _listed(subscripts, {})
     with contextlib.suppress(InputError):
-        values = {key: plain_value(np.array(text)) for key, text in entries.items()}
-        if read_subscripts(values) == subscripts:
+        values = {key: plain_value(np.array(text)) for key, text in _as_text(entries).items()}
+        if read_subscripts(json.loads(json.dumps(values))) == subscripts:
             return entries
     labels = dict.fromkeys(label for term in subscripts.inputs for label in term)
     output = subscripts.output
@@ -78,14 +87,14 @@ def _label_entries(subscripts: str | Subscripts, expression: Expression) -> dict
     return _listed(Subscripts(subscripts.inputs, output), numbered)
 
 
-def _listed(subscripts: Subscripts, numbered: Mapping[Hashable, int]) -> dict[str, str]:
+def _listed(subscripts: Subscripts, numbered: Mapping[Hashable, int]) -> dict[str, Any]:
     def spelled(label: Hashable) -> int | str:
         label = numbered.get(label, label)
         if isinstance(label, numbers.Integral):
             return int(label)
         return "..." if label is ... else str(label)
 
-    entries = {"inputs": json.dumps([list(map(spelled, term)) for term in subscripts.inputs])}
+    entries: dict[str, Any] = {"inputs": [list(map(spelled, x)) for x in subscripts.inputs]}
     if subscripts.output is not None:
-        entries["output"] = json.dumps(list(map(spelled, subscripts.output)))
+        entries["output"] = list(map(spelled, subscripts.output))
     return entries

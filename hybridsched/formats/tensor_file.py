@@ -5,6 +5,7 @@ import zipfile
 from typing import TYPE_CHECKING
 
 from hybridsched.errors import InputError
+from hybridsched.formats.allowance import Allowance
 from hybridsched.formats.arrays import open_npz
 from hybridsched.formats.entries import Entries, read_version
 from hybridsched.formats.writing import write_npz
@@ -48,10 +49,10 @@ def holds_tensor(archive: zipfile.ZipFile) -> bool:
         return False
 
 
-def read_tensor(archive: zipfile.ZipFile) -> "BlockTensor":
+def read_tensor(archive: zipfile.ZipFile, allowance: Allowance | None = None) -> "BlockTensor":
     from hybridsched.formats.compact import read_compact
 
-    entries = Entries(archive, f"format_version|{COMPACT_KEYS}")
+    entries = Entries(archive, f"format_version|{COMPACT_KEYS}", allowance)
     if (version := entries.plain("format_version")) is None:
         raise InputError("format_version is missing")
     read_version(version, FORMAT_VERSION, "block tensors")

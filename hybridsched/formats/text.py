@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hybridsched.errors import InputError
+from hybridsched.errors import InputError, LimitError
 from hybridsched.model.units import MIB, format_bytes
 from hybridsched.storage.files import file_bytes
 
@@ -14,12 +14,12 @@ MAX_TEXT_BYTES = 16 * MIB
 
 
 def read_text(path: Path) -> str:
-    if (size := file_bytes(path)) > MAX_TEXT_BYTES:
-        raise InputError(
-            f"has {size:,} bytes but a text file may have {format_bytes(MAX_TEXT_BYTES)}; "
-            "keep large tensors in .npy, .npz or .h5 files"
-        )
-    data = path.read_bytes()
+    _check_size(file_bytes(path))
+    return decode_text(path.read_bytes())
+
+
+def decode_text(data: bytes) -> str:
+    _check_size(len(data))
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding).lstrip("\ufeff")
@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=unique_keys, parse_float=_finite_float)
+        return _decoder.decode(text)
     except json.JSONDecodeError as error:
         before, rest = text[: error.pos].rstrip(), text[error.pos :]
         cause = f"{error.msg}, found {rest[:30]!r}" if rest else "the text ends too early"
@@ -53,7 +53,18 @@ def unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+def _check_size(size: int) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise LimitError(
+            f"has {size:,} bytes but a text file may have {format_bytes(MAX_TEXT_BYTES)}; "
+            "keep large tensors in .npy, .npz or .h5 files"
+        )
+
+
 def _finite_float(text: str) -> float:
     if math.isinf(number := float(text)):
         raise InputError(f"{text:.40} is too large for float64")
     return number
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_finite_float)

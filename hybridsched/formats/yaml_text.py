@@ -6,12 +6,13 @@ from typing import Any
 
 import yaml
 
-from hybridsched.errors import InputError
+from hybridsched.errors import InputError, LimitError
 from hybridsched.formats.text import unique_keys
 
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
 
+_CHARACTERS_PER_VALUE = 32  # long text, such as base64, counts as many values
 _SPACING = re.compile(r"(?:^|(?<=[:,-]))[ \u00a0]+", re.MULTILINE)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 # The Python tags are what yaml.dump writes for tuples and complex numbers.
@@ -72,12 +73,12 @@ class _Builder:
         value, count = self._anchors[event.anchor]
         self._aliased += count
         if self._aliased > MAX_ALIASED_VALUES:
-            raise InputError(f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
+            raise LimitError(f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
         return value
 
     def _value(self, event: Any, depth: int) -> Any:
         before = self._written + self._aliased
-        self._written += 1
+        self._written += 1 + len(getattr(event, "value", "")) // _CHARACTERS_PER_VALUE
         value = _scalar(event) if isinstance(event, yaml.ScalarEvent) else self.children(depth + 1)
         if isinstance(event, yaml.MappingStartEvent):
             value = _mapping(value)

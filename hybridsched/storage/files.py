@@ -19,11 +19,11 @@ def as_path(path: object) -> Path:
 
 @contextmanager
 def reading(place: str) -> Iterator[None]:
-    """Turn any failure into an InputError that starts with `place`."""
+    """Turn any failure into an InputError that starts with `place`. Ours keep their class."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from error.__cause__
+        raise type(error)(f"{place}: {error}") from error.__cause__
     except Exception as error:
         # On damaged data zipfile, zlib, NumPy and h5py raise a dozen undocumented types.
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -32,9 +32,14 @@ def reading(place: str) -> Iterator[None]:
 
 def file_bytes(path: Path) -> int:
     """The size of a regular file. Opening a pipe could block for ever."""
-    status = path.stat()
+    return regular_bytes(path.stat())
+
+
+def regular_bytes(status: os.stat_result) -> int:
     if not stat.S_ISREG(status.st_mode):
-        raise InputError("is a directory" if path.is_dir() else "is not a regular file")
+        raise InputError(
+            "is a directory" if stat.S_ISDIR(status.st_mode) else "is not a regular file"
+        )
     if status.st_size == 0:
         raise InputError("the file is empty")
     return status.st_size
@@ -58,9 +63,9 @@ def writing(place: object) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, shown: str = "") -> Iterator[IO[bytes]]:
     """A stream whose contents get exactly this name, unless an error comes first."""
-    with writing(path):
+    with writing(shown or path):
         if path.exists() and not path.is_file():  # a pipe or a device
             with path.open("wb") as stream:
                 yield stream

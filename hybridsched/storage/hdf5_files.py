@@ -1,38 +1,56 @@
 """Finds, opens and replaces the datasets of HDF5 files."""
 
+import functools
 import os
 import reprlib
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hybridsched.errors import InputError
+from hybridsched.storage.confinement import Roots
 from hybridsched.storage.files import draft_beside, file_bytes
 from hybridsched.storage.layout import SLAB_BYTES, Layout, slab_shape, slabs
+
+if TYPE_CHECKING:
+    from hybridsched.storage.hdf5_links import ConfinedFiles
 
 _LOCK_WAIT_S = 2.0  # other jobs hold a file only while they read one window
 
 
 @contextmanager
-def open_dataset(path: Path, key: str) -> Iterator[Any]:
+def open_dataset(path: Path, key: str, roots: Roots = None) -> Iterator[Any]:
     """The file is not kept open, since its lock would stop anyone from writing to it."""
     import h5py
 
-    with _open_file(path, "r") as file:
-        dataset = file.get(key or _only_dataset(file))
+    with ExitStack() as stack:
+        if roots is None:
+            file = stack.enter_context(_open_file(path, "r"))
+            dataset = file.get(key or _only_dataset(file))
+        else:
+            files = stack.enter_context(_confined_files(roots))
+            file = files.file(path)
+            dataset = files.get(path, key or _only_dataset(file))
         if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
             raise InputError(f"no dataset at {key!r}; the root holds {reprlib.repr(list(file))}")
         yield dataset
 
 
-def dataset_layout(path: Path, key: str) -> Layout:
+def dataset_token(path: Path, key: str, roots: Roots) -> str:
+    """Of every file that the dataset needs."""
+    with _confined_files(roots) as files:
+        files.get(path, key or _only_dataset(files.file(path)))
+        return "+".join(files.tokens)
+
+
+def dataset_layout(path: Path, key: str, roots: Roots = None) -> Layout:
     import h5py
 
-    with open_dataset(path, key) as dataset:
+    with open_dataset(path, key, roots) as dataset:
         # The string of a dtype drops h5py's notes on it, such as the names of an enumeration.
         dtype = np.dtype(dataset.dtype.str) if dataset.dtype.kind in "biufc" else dataset.dtype
         is_plain = (
@@ -88,6 +106,12 @@ def _replace(file: Any, key: str, array: np.ndarray) -> None:
     group[name.name] = dataset
 
 
+def _confined_files(roots: Roots) -> "ConfinedFiles":
+    from hybridsched.storage.hdf5_links import ConfinedFiles
+
+    return ConfinedFiles(roots, functools.partial(_open_file, mode="r"))
+
+
 def _open_file(path: Path, mode: str) -> Any:
     import h5py
 
@@ -105,6 +129,7 @@ def _open_file(path: Path, mode: str) -> Any:
 
 
 def _only_dataset(file: Any) -> str:
+    """`visit` follows hard links only, so this opens no other file."""
     import h5py
 
     names: list[str] = []

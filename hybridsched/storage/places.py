@@ -3,17 +3,19 @@
 import os
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from hybridsched.errors import InputError
+from hybridsched.storage.confinement import Roots, confined, is_allowed, refusal
 from hybridsched.storage.files import as_path
 
 Format = Literal["npy", "npz", "hdf5", "zarr"]
 
 _CONTAINER = re.compile(r"\.(npz|h5|hdf5|hdf|zarr)[/\\]*\s*(:|$)", re.IGNORECASE)
 _URL = re.compile(r"(?![^:]*\.(h5|hdf5?|zarr|npz):)[a-z][a-z0-9+.-]+:(//|:)", re.IGNORECASE)
+_MAX_REFERENCE_LENGTH = 4096
 _FORMATS: dict[str, Format] = {"npz": "npz", "zarr": "zarr"}
 
 
@@ -22,9 +24,13 @@ class Place:
     path: Path
     format: Format
     key: str = ""
+    roots: Roots = None
+    """Checked whenever the file is opened, in any process."""
+    shown: str = ""
+    """Its name in messages, where the path is private."""
 
     def __str__(self) -> str:
-        return f"{self.path}:{self.key}" if self.key else str(self.path)
+        return self.shown or (f"{self.path}:{self.key}" if self.key else str(self.path))
 
 
 def parse_place(reference: object) -> Place:
@@ -37,7 +43,22 @@ def parse_place(reference: object) -> Place:
     )
 
 
-def find_place(folder: Path, reference: str) -> Place | None:
+def find_under(roots: tuple[Path, ...], reference: str) -> Place | None:
+    """With its real path. A relative reference means the first root that has the file."""
+    if len(reference) > _MAX_REFERENCE_LENGTH:
+        raise InputError(f"a path may have {_MAX_REFERENCE_LENGTH:,} characters")
+    found = [place for root in roots if (place := find_place(root, reference, roots))]
+    paths = [place.path for place in found] or [root / reference.strip() for root in roots]
+    place = next((each for each in found if _exists(each.path, roots)), None)
+    if place is None and not (paths and all(is_allowed(path, roots) for path in paths)):
+        raise refusal(roots)
+    if not found:
+        return None
+    place = place or found[0]
+    return replace(place, path=confined(place.path, roots), roots=roots, shown=reference.strip())
+
+
+def find_place(folder: Path, reference: str, roots: Roots = None) -> Place | None:
     """Split at the colon that follows the name of an existing file: names may have colons too."""
     reference = reference.strip()
     if _URL.match(reference):
@@ -53,22 +74,30 @@ def find_place(folder: Path, reference: str) -> Place | None:
     if not splits:
         inside = re.fullmatch(r"(.*\.zarr)(/.+)", reference, re.IGNORECASE)
         if not inside:
-            return Place(folder / reference, "zarr") if zarr_version(folder / reference) else None
+            is_zarr = zarr_version(folder / reference, roots)
+            return Place(folder / reference, "zarr") if is_zarr else None
         splits.append((inside[1], "zarr", inside[2]))
-    found = [Place(path, *each[1:]) for each in splits if (path := _existing(folder, each[0]))]
+    found = [
+        Place(path, *each[1:]) for each in splits if (path := _existing(folder, each[0], roots))
+    ]
     if len(found) > 1:
         raise InputError(f"{reference!r} could mean {found[0].path} or {found[1].path}; rename one")
     return found[0] if found else Place(folder / splits[0][0], *splits[0][1:])
 
 
-def zarr_version(folder: Path) -> Literal[2, 3] | None:
-    if os.path.isfile(folder / "zarr.json"):
+def zarr_version(folder: Path, roots: Roots = None) -> Literal[2, 3] | None:
+    if _exists(folder / "zarr.json", roots):
         return 3
-    return 2 if any(os.path.isfile(folder / name) for name in (".zarray", ".zgroup")) else None
+    return 2 if any(_exists(folder / name, roots) for name in (".zarray", ".zgroup")) else None
 
 
-def _existing(folder: Path, name: str) -> Path | None:
+def _exists(path: Path, roots: Roots) -> bool:
+    """What lies outside the roots must make no difference."""
+    return is_allowed(path, roots) and os.path.exists(confined(path, roots))
+
+
+def _existing(folder: Path, name: str, roots: Roots) -> Path | None:
     """The name as written, else with Windows' separators or macOS's accents converted."""
     slashed = name.replace("\\", "/")
     names = name, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
-    return next((folder / name for name in names if os.path.exists(folder / name)), None)
+    return next((folder / name for name in names if _exists(folder / name, roots)), None)

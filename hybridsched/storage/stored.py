@@ -18,6 +18,7 @@ from hybridsched.model.network import Shape
 from hybridsched.model.reader import Reader
 from hybridsched.model.units import MIB, format_bytes
 from hybridsched.storage import hdf5_files, numpy_files, zarr_folders
+from hybridsched.storage.confinement import confined, open_file
 from hybridsched.storage.files import file_token, reading
 from hybridsched.storage.layout import Layout
 from hybridsched.storage.places import Place, parse_place
@@ -53,7 +54,7 @@ class Stored:
                 return self._map(self.source.offset, self.strides, self.source.mode)
             if self.place.format == "zarr":
                 self._status()
-                array = zarr_folders.open_array(self.place.path, self.place.key)
+                array = zarr_folders.open_array(self.place.path, self.place.key, self.place.roots)
                 self._check(array.shape, array.dtype)
                 return self._window(functools.partial(nullcontext, array))
             if file_token(self._status()) != self.token:
@@ -76,7 +77,7 @@ class Stored:
 
     def _status(self) -> os.stat_result:
         try:
-            return self.place.path.stat()
+            return confined(self.place.path, self.place.roots).stat()
         except FileNotFoundError:
             raise InputError(
                 f"is gone, or cannot be seen from {platform.node()}; "
@@ -99,12 +100,14 @@ class Stored:
         high = offset + sum(x for x in reaches if x > 0) + dtype.itemsize
         if (size := self._status().st_size) < high:
             raise InputError(f"is truncated: it has {size:,} bytes but needs {high:,}")
-        memory = np.memmap(self.place.path, np.uint8, mode, low, high - low)
+        path, roots = self.place.path, self.place.roots
+        with nullcontext(path) if roots is None else open_file(path, roots) as file:
+            memory = np.memmap(file, np.uint8, mode, low, high - low)
         return np.ndarray(self.shape, dtype, memory, offset - low, strides)
 
     @contextmanager
     def _dataset(self) -> Iterator[Any]:
-        with hdf5_files.open_dataset(self.place.path, self.place.key) as dataset:
+        with hdf5_files.open_dataset(self.place.path, self.place.key, self.place.roots) as dataset:
             self._check(dataset.shape, dataset.dtype)
             yield dataset
 
@@ -131,17 +134,24 @@ def locate(reference: str | os.PathLike[str]) -> Stored:
 
 def inspect(place: Place) -> Stored:
     """Reads metadata only."""
-    path, key = place.path, place.key
-    token = file_token(path.stat())
+    path, key, roots = place.path, place.key, place.roots
+    token = file_token(confined(path, roots).stat())
     if place.format == "npy":
-        layout = numpy_files.npy_layout(path)
+        layout = numpy_files.npy_layout(path, roots)
     elif place.format == "npz":
-        _, layout = numpy_files.member_layout(path, key)
+        with numpy_files.open_npz(path, roots) as archive:
+            layout = numpy_files.member_layout(archive, numpy_files.find_member(archive, key))
     elif place.format == "hdf5":
-        layout = hdf5_files.dataset_layout(path, key)
+        layout = hdf5_files.dataset_layout(path, key, roots)
+        if roots is not None:
+            token = hdf5_files.dataset_token(path, key, roots)
     else:
-        array = zarr_folders.open_array(path, key)
-        layout, token = Layout(array.shape, array.dtype), zarr_folders.array_token(path, key)
+        array = zarr_folders.open_array(path, key, roots)
+        layout, token = Layout(array.shape, array.dtype), zarr_folders.array_token(path, key, roots)
+    return stored_at(place, layout, token)
+
+
+def stored_at(place: Place, layout: Layout, token: str) -> Stored:
     dtype = numeric_dtype(layout.dtype, "the array")
     if layout.offset is None and place.format == "npz":
         if (nbytes := math.prod(layout.shape) * dtype.itemsize) > MAX_UNPACKED_BYTES:
@@ -156,8 +166,11 @@ def inspect(place: Place) -> Stored:
 
 @functools.lru_cache(maxsize=2)
 def _unpacked(stored: Stored) -> np.ndarray:
-    path, key = stored.place.path, stored.place.key
-    name, _ = numpy_files.member_layout(path, key)
-    with numpy_files.open_npz(path) as archive, archive.open(name) as member:
-        array = npy.read_array(member, allow_pickle=False)
+    place = stored.place
+    with numpy_files.open_npz(place.path, place.roots) as archive:
+        name = numpy_files.find_member(archive, place.key)
+        layout = numpy_files.member_layout(archive, name)
+        stored._check(layout.shape, layout.dtype)
+        with archive.open(name) as member:
+            array = npy.read_array(member, allow_pickle=False)
     return np.lib.stride_tricks.as_strided(array, strides=stored.strides, writeable=False)

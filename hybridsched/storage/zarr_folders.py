@@ -5,6 +5,7 @@ import json
 import os
 import reprlib
 import shutil
+import stat
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,36 +13,42 @@ from typing import Any
 import numpy as np
 
 from hybridsched.errors import InputError
+from hybridsched.storage.confinement import Roots, confined, open_file
 from hybridsched.storage.files import draft_beside, file_token
 from hybridsched.storage.layout import SLAB_BYTES, slabs
 from hybridsched.storage.places import zarr_version
 
 
-def open_array(store: Path, key: str) -> Any:
+def open_array(store: Path, key: str, roots: Roots = None) -> Any:
     """By its own folder, since a store's consolidated metadata may be out of date."""
-    import zarr
+    from hybridsched.storage.zarr_reading import open_folder
 
-    folder = _folders(store, key)[-1]
-    store.stat()
-    if not _is_array(folder):
-        if not zarr_version(store):
+    folder = confined(_folders(store, key)[-1], roots)
+    confined(store, roots).stat()
+    if not _is_array(folder, roots):
+        if not zarr_version(store, roots):
             raise InputError("is not a Zarr array or group: it has no zarr.json or .zarray")
-        group = folder if zarr_version(folder) else store
-        names = sorted(each.name for each in group.iterdir() if zarr_version(each))
+        group = folder if zarr_version(folder, roots) else store
+        names = sorted(each.name for each in group.iterdir() if zarr_version(each, roots))
         raise InputError(
             f"no array at {key or '/'!r}; {group.name} holds {reprlib.repr(names)}; "
             "name one after a colon, as in store.zarr:/group/name"
         )
-    return zarr.open_array(zarr.storage.LocalStore(folder, read_only=True), mode="r")
+    return open_folder(folder, roots)
 
 
-def array_token(store: Path, key: str) -> str:
+def array_token(store: Path, key: str, roots: Roots = None) -> str:
     """Of every chunk, since writing one leaves the metadata as it was."""
-    digest = hashlib.sha256()
-    for folder, inner, names in os.walk(_folders(store, key)[-1]):
-        inner.sort()
-        for name in sorted(names):
-            digest.update(file_token(os.stat(os.path.join(folder, name))).encode())
+    digest, pending, seen = hashlib.sha256(), [confined(_folders(store, key)[-1], roots)], set()
+    while pending:
+        for entry in sorted(os.scandir(pending.pop()), key=lambda entry: entry.name):
+            path = confined(Path(entry), roots) if entry.is_symlink() else Path(entry)
+            status = path.stat()
+            if not stat.S_ISDIR(status.st_mode):
+                digest.update(file_token(status).encode())
+            elif (status.st_dev, status.st_ino) not in seen:
+                seen.add((status.st_dev, status.st_ino))
+                pending.append(path)
     return digest.hexdigest()[:32]
 
 
@@ -110,12 +117,16 @@ def _folders(store: Path, key: str) -> list[Path]:
     return [store.joinpath(*names[:depth]) for depth in range(len(names) + 1)]
 
 
-def _metadata(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "zarr.json").read_bytes()) if zarr_version(folder) == 3 else {}
+def _metadata(folder: Path, roots: Roots = None) -> dict[str, Any]:
+    if not os.path.isfile(confined(folder / "zarr.json", roots)):
+        return {}
+    with open_file(folder / "zarr.json", roots) as stream:
+        return json.load(stream)
 
 
-def _is_array(folder: Path) -> bool:
-    return os.path.isfile(folder / ".zarray") or _metadata(folder).get("node_type") == "array"
+def _is_array(folder: Path, roots: Roots = None) -> bool:
+    is_version_2 = os.path.isfile(confined(folder / ".zarray", roots))
+    return is_version_2 or _metadata(folder, roots).get("node_type") == "array"
 
 
 def _is_vacant(folder: Path) -> bool:
