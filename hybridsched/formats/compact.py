@@ -132,7 +132,9 @@ def _table_bytes(axes: Sequence[_StoredLeg], blocks: int) -> int:
     rows = blocks + sum(each.leg.extent for each in axes)
     for each in legs:
         legs += each.parts
-        rows += math.prod(len(part.leg.sizes) for part in each.parts)
+        rows += math.prod(max(len(part.leg.sizes), 1) for part in each.parts)
+        if not each.leg.extent:  # its parts may still be long
+            rows += math.prod(max(part.leg.extent, 1) for part in each.parts)
     return 8 * (kinds + 3) * rows
 
 

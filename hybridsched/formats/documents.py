@@ -43,11 +43,15 @@ def parse_document(text: str, kind: Kind) -> Document:
 
 
 def is_graph(document: Document) -> bool:
-    return any(
-        isinstance(value, str)
-        and (key.strip().lower(), value.strip().lower()) == ("format", GRAPH_FORMAT)
-        for key, value in document.items()
-    )
+    """Also where only its nodes show it, so that the graph's reader names what is wrong."""
+    entries = {key.strip().lower(): value for key, value in document.items()}
+    if "nodes" in entries and not entries.keys() & {"tensors", "sizes"}:
+        return True
+    return says_graph(entries.get("format"))
+
+
+def says_graph(written: Any) -> bool:
+    return isinstance(written, str) and written.lower().split() == GRAPH_FORMAT.split()
 
 
 def graph_in(archive: zipfile.ZipFile) -> Document | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridsched.errors import InputError
-from hybridsched.formats.documents import Document
+from hybridsched.formats.documents import GRAPH_FORMAT, Document, says_graph
 from hybridsched.formats.encoded import decoded, parse_dtype
 from hybridsched.formats.entries import known_entries, read_version
 from hybridsched.formats.labels import LABEL_KEYS, read_subscripts
@@ -45,6 +45,8 @@ def read_graph(
 ) -> Graph:
     """`member` reads an entry of the archive that the document is in."""
     entries = known_entries(document.items(), GRAPH_KEYS)
+    if not says_graph(written := entries.get("format")):
+        raise InputError(f"a graph's 'format' says {GRAPH_FORMAT!r}, not {reprlib.repr(written)}")
     if entries.get("format_version") is None:
         raise InputError("format_version is missing")
     read_version(entries["format_version"], FORMAT_VERSION, "graphs")

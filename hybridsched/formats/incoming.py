@@ -44,7 +44,7 @@ _MEMBERS_PER_TENSOR, _SPARE_MEMBERS = 16, 80
 _LIGHT_BYTES, _LIGHT_DEFLATED_BYTES = MIB, 256 * KIB
 _LIGHT_JSON_BYTES = 128 * KIB
 _LIGHT_TEXT_BYTES = 4 * KIB  # all but the values; it takes up to 1 µs a byte
-_LIGHT_MEMBERS = 16
+_LIGHT_MEMBERS, _LIGHT_TENSORS = 16, 128
 _BASE64 = re.compile(rb'"base64": ?"[^"]*')
 
 
@@ -68,7 +68,8 @@ def read_upload(
 
     Without `scratch`, large tensors that cannot be read by range are loaded.
     """
-    with reading(_NAME), RootedFiles(limits.roots, _allowance(limits)) as files:
+    allowance = Allowance(limits.unpacked_bytes, limits.tensors)
+    with reading(_NAME), RootedFiles(limits.roots, allowance) as files:
         if kind != "npz":
             return _of_text(
                 read_text(source) if isinstance(source, Path) else decode_text(source), kind, files
@@ -83,12 +84,15 @@ def read_upload(
 def read_light(data: bytes, kind: Kind, limits: Limits) -> list[Any] | None:
     """As `read_upload`, or None where that might take long, open a file or meet block tensors."""
     try:
-        with reading(_NAME), _NoFiles(limits.roots, _allowance(limits)) as files:
+        with (
+            reading(_NAME),
+            _NoFiles((), _FewTensors(limits.unpacked_bytes, limits.tensors)) as files,
+        ):
             if kind == "json" and _is_light_json(data):
                 return _of_text(decode_text(data), kind, files)
             if kind == "npz" and (archive := _light_archive(data)):
                 return _of_archive(archive, files)
-    except _NeedsFile:
+    except _NotLight:
         pass
     return None
 
@@ -119,13 +123,20 @@ def input_token(arguments: Sequence[Any]) -> str:
     return digest.hexdigest()[:32]
 
 
-class _NeedsFile(InputError):
+class _NotLight(InputError):
     pass
+
+
+class _FewTensors(Allowance):
+    def count(self, number: int, what: str = "tensors") -> None:
+        super().count(number, what)
+        if number > _LIGHT_TENSORS:
+            raise _NotLight
 
 
 class _NoFiles(RootedFiles):
     def _find(self, reference: str) -> Place | None:
-        raise _NeedsFile
+        raise _NotLight
 
 
 class _Arguments(list[Any]):
@@ -140,10 +151,6 @@ class _Arguments(list[Any]):
 def _unbundled(bundle: Lazy, others: list[Any]) -> list[Any]:
     arrays = iter(bundle._inputs)
     return _Arguments(next(arrays) if each is None else each for each in others)
-
-
-def _allowance(limits: Limits) -> Allowance:
-    return Allowance(limits.unpacked_bytes, limits.tensors)
 
 
 def _of_text(text: str, kind: Kind, files: RootedFiles) -> list[Any]:
