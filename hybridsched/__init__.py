@@ -7,17 +7,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hybridsched.errors import (
+    AccessError,
     ClusterError,
     DeviceError,
     HybridschedError,
     InputError,
     JobCancelledError,
+    LimitError,
     MemoryLimitError,
+    UnknownJobError,
 )
 
 if TYPE_CHECKING:
     from hybridsched.api import Plan, compute, contract, contract_many, plan, put
-    from hybridsched.formats import load, load_network, save, save_network
+    from hybridsched.connecting import connect
+    from hybridsched.formats import load, load_graph, load_network, save, save_graph, save_network
     from hybridsched.interop import from_symmray, from_tenpy, to_symmray, to_tenpy
     from hybridsched.model.blocks.legs import Leg
     from hybridsched.runtime.arrays import Resident
@@ -25,7 +29,7 @@ if TYPE_CHECKING:
     from hybridsched.runtime.blocks.factorisations import eigh, qr, svd
     from hybridsched.runtime.blocks.lanczos import lanczos
     from hybridsched.runtime.blocks.tensor import BlockTensor
-    from hybridsched.runtime.cluster import Cluster, connect
+    from hybridsched.runtime.cluster import Cluster
     from hybridsched.runtime.lazy.array import Lazy, lazy
     from hybridsched.runtime.lazy.local import GraphPlan
     from hybridsched.runtime.loop import Loop
@@ -34,6 +38,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AccessError",
     "BlockTensor",
     "Cluster",
     "ClusterError",
@@ -44,11 +49,13 @@ __all__ = [
     "JobCancelledError",
     "Lazy",
     "Leg",
+    "LimitError",
     "Loop",
     "MemoryLimitError",
     "Plan",
     "Resident",
     "Timeline",
+    "UnknownJobError",
     "compress",
     "compute",
     "connect",
@@ -60,11 +67,13 @@ __all__ = [
     "lanczos",
     "lazy",
     "load",
+    "load_graph",
     "load_network",
     "plan",
     "put",
     "qr",
     "save",
+    "save_graph",
     "save_network",
     "simulate",
     "svd",
@@ -78,7 +87,9 @@ _MODULES = {
     **dict.fromkeys(("eigh", "qr", "svd"), "runtime.blocks.factorisations"),
     **dict.fromkeys(("load", "load_network", "save", "save_network"), "formats"),
     **dict.fromkeys(("from_symmray", "from_tenpy", "to_symmray", "to_tenpy"), "interop"),
-    **dict.fromkeys(("Cluster", "connect"), "runtime.cluster"),
+    **dict.fromkeys(("load_graph", "save_graph"), "formats"),
+    "Cluster": "runtime.cluster",
+    "connect": "connecting",
     "BlockTensor": "runtime.blocks.tensor",
     **dict.fromkeys(("Lazy", "lazy"), "runtime.lazy.array"),
     "GraphPlan": "runtime.lazy.local",

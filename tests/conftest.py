@@ -1,10 +1,14 @@
 import os
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import hybridsched as hs
+
+sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks; last, so the installed copy wins
 
 settings.register_profile(
     "seeded",

@@ -1,23 +1,15 @@
 """The commands."""
 
-import os
-import socket
 import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-import hybridsched as hs
-from hybridsched.cli import machines, output, results
+from hybridsched.cli import jobs, machines, output, results, service
 from hybridsched.cli.mps.commands import dmrg, tebd
 from hybridsched.cli.networks import plan, run
-from hybridsched.cli.options import (
-    CpuWorkers,
-    Gpus,
-    Json,
-)
-from hybridsched.errors import InputError
+from hybridsched.cli.options import Json
 from hybridsched.formats.machine_file import check_machine_name, save_machine
 from hybridsched.model.units import format_bytes, format_seconds
 from hybridsched.runtime.machine import CPU, this_machine
@@ -104,33 +96,14 @@ def calibrate(
         print(f"saved to {out}")
 
 
-@app.command()
-def worker(
-    address: Annotated[str, typer.Argument(help="The scheduler, such as tcp://127.0.0.1:8786.")],
-    cpu_workers: CpuWorkers = None,
-    gpus: Gpus = None,
-    host: Annotated[str, typer.Option(help="Where other workers reach these.")] = "127.0.0.1",
-    profiles: Annotated[Path | None, typer.Option(help="A folder of worker profiles.")] = None,
-    json: Json = False,
-) -> None:
-    """Join a cluster with this host's GPUs and cores, until it closes or Ctrl-C."""
-    from hybridsched.runtime.launcher import Workers
-
-    workers = Workers(cpu_workers, gpus, profiles)
-    if not workers.specs:
-        raise InputError("there is no worker to start")
-    hs.connect(address).close()  # one clear error for a wrong address, not one from each worker
-    try:
-        names = workers.start(address, host, f"{socket.gethostname()}-{os.getpid()}-")
-        if json:
-            output.print_json({"scheduler": address, "workers": names})
-        else:
-            print(f"joined {address}: {', '.join(names)}", flush=True)
-        workers.wait()
-    finally:
-        workers.stop()
-
-
+app.command()(service.serve)
+app.command()(service.worker)
+app.command()(service.credentials)
+app.command()(jobs.submit)
+app.command()(jobs.jobs)
+app.command()(jobs.result)
+app.command()(jobs.cancel)
+app.command()(jobs.delete)
 app.command()(tebd)
 app.command()(dmrg)
 

@@ -18,6 +18,8 @@ from hybridsched.cli.options import (
     InProcess,
     Json,
     Limit,
+    Optimize,
+    Out,
     Protocol,
     Scheduler,
     check_one_place,
@@ -32,12 +34,6 @@ from hybridsched.runtime.request import Options, parse_options
 from hybridsched.runtime.timeline import Event, Timeline, check_timeline_path
 
 File = Annotated[Path, typer.Argument(help="A network file: .npz, .json or .yaml.")]
-Out = Annotated[
-    Path | None, typer.Option(help="Save the result: .npy, .h5, .zarr, or .npz for its blocks.")
-]
-Optimize = Annotated[
-    str, typer.Option(help="auto, greedy, optimal, none, or a time to search, like search:30s.")
-]
 TimelineOut = Annotated[
     Path | None,
     typer.Option(help="Save each device's work: .json for Perfetto, or .png, .svg or .pdf."),

@@ -1,5 +1,6 @@
 """Options that several commands take, and the cluster that they choose."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +11,12 @@ from hybridsched.errors import InputError
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or gpu.")]
 Limit = Annotated[str | None, typer.Option(help="For each device, such as 2GiB.")]
+Out = Annotated[
+    Path | None, typer.Option(help="Save the result: .npy, .h5, .zarr, or .npz for its blocks.")
+]
+Optimize = Annotated[
+    str, typer.Option(help="auto, greedy, optimal, none, or a time to search, like search:30s.")
+]
 Scheduler = Annotated[str | None, typer.Option(help="A running cluster's address.")]
 InProcess = Annotated[bool, typer.Option("--in-process", help="Start no cluster.")]
 CpuWorkers = Annotated[int | None, typer.Option(help="By default, enough for all cores.")]

@@ -44,6 +44,11 @@ def is_written_by_range(out: Path) -> bool:
     return _place(out) is not None
 
 
+def is_kept_as(out: Path, kind: str) -> bool:
+    """Whether `save` would write a dense result, of kind "npy", or blocks, "npz", as they are."""
+    return _is_archive(out) if kind == "npz" else getattr(_place(out), "format", "npy") == "npy"
+
+
 def check_target(out: Path, network: formats.NetworkFile) -> None:
     _check_dense_fits(out, network)
     if (place := _place(out)) and place.format != "npy":

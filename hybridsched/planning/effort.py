@@ -23,11 +23,12 @@ class Effort:
     runs: int = 1
     stated_s: float | None = None
     """The caller's own figure, which overrides the rest."""
+    longest_s: float = math.inf
 
     def budget_s(self, run_s: float) -> float:
         if self.stated_s is not None:
             return self.stated_s
-        known_s = min(SEARCH_SHARE * self.runs * run_s, _LONGEST_SEARCH_S)
+        known_s = min(SEARCH_SHARE * self.runs * run_s, _LONGEST_SEARCH_S, self.longest_s)
         return max(known_s, min(SEARCH_SHARE * REUSED_RUNS * run_s, _REUSE_SEARCH_S) * self.reused)
 
     def is_due(self, run_s: float, searched_s: float, least_s: float) -> bool:

@@ -19,9 +19,8 @@ from distributed.utils import thread_state  # type: ignore[attr-defined]
 
 from hybridsched.backends import host_memory
 from hybridsched.backends.host_memory import HostPool
-from hybridsched.errors import ClusterError, DeviceError, InputError
+from hybridsched.errors import ClusterError, InputError
 from hybridsched.model.dtypes import numeric_dtype
-from hybridsched.model.subscripts import split_arguments
 from hybridsched.runtime import functions, roster
 from hybridsched.runtime.adoption import Recruiter
 from hybridsched.runtime.arrays import Blocked, as_operand, on_host
@@ -31,14 +30,12 @@ from hybridsched.runtime.jobs.dispatch import Facilities
 from hybridsched.runtime.jobs.job import Job
 from hybridsched.runtime.jobs.submission import Submission
 from hybridsched.runtime.jobs.supplies import ClusterResident, lease_shared
+from hybridsched.runtime.jobs.terms import Terms
 from hybridsched.runtime.launcher import Workers, check_protocol
-from hybridsched.runtime.lazy.local import outs_for
-from hybridsched.runtime.lazy.planner import Wanted
-from hybridsched.runtime.lazy.products import roots_of
 from hybridsched.runtime.lazy.running import connections
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.report import function_report
-from hybridsched.runtime.request import parse_device, parse_host_limit, parse_options
+from hybridsched.runtime.request import parse_device, parse_options
 from hybridsched.runtime.shared import SharedBlock, reference
 from hybridsched.runtime.worker_profiles import count
 from hybridsched.scheduling.feedback import Ledger
@@ -95,13 +92,8 @@ class Connection:
         Operands in memory are copied before this returns; workers read files themselves.
         """
         options = parse_options(dtype, optimize, device, memory_limit)
-        submission = Submission(self._facilities, self._members, options)
-        if roots := roots_of(arguments, options, out is not None or host_limit is not None):
-            wanted = Wanted(roots, options, parse_host_limit(host_limit))
-            job = submission.graph(wanted, outs_for(roots, out))
-        else:
-            job = submission.contraction(*split_arguments(arguments))
-        self._jobs.add(job)
+        submission = Submission(self._facilities, self._members, options, Terms())
+        self._jobs.add(job := submission.start(arguments, out, host_limit))
         return job
 
     def call(
@@ -204,17 +196,8 @@ class Connection:
 
     def _members(self, device: str) -> tuple[list[roster.Member], dict[str, str]]:
         self._check_open()
-        everyone, absent = self._recruiter.usable(), {}
-        problem = self._gpu_problem or self._recruiter.gpu_problem
-        for kind in ("cpu", "gpu"):
-            if device not in ("auto", kind):
-                absent[kind] = f"device={device!r} was asked for"
-            elif all(each.device.kind != kind for each in everyone):
-                why = f": {problem}" if kind == "gpu" and problem else ""
-                absent[kind] = f"the cluster has no {kind.upper()} worker{why}"
-        if device in absent:
-            raise DeviceError(absent[device])
-        return [each for each in everyone if each.device.kind not in absent], absent
+        everyone = self._recruiter.usable()
+        return roster.team(everyone, device, self._gpu_problem or self._recruiter.gpu_problem)
 
 
 class Cluster(Connection):
@@ -269,14 +252,6 @@ class Cluster(Connection):
             self._workers.stop()
         finally:
             self._scheduler.close()
-
-
-def connect(address: Any, timeout: float = 10.0) -> Connection:
-    """Use a running cluster: an address like 'tcp://127.0.0.1:8786', a Dask cluster or a client.
-
-    Plain Dask workers become devices too, if they have hybridsched installed.
-    """
-    return Connection(address, timeout)
 
 
 def _patience_s(dask_scheduler: Any) -> float:

@@ -29,7 +29,7 @@ from hybridsched.runtime.jobs.driver import Record
 from hybridsched.runtime.jobs.job import Job
 from hybridsched.runtime.jobs.supplies import lease_shared
 from hybridsched.runtime.request import parse_amount
-from hybridsched.runtime.roster import Member
+from hybridsched.runtime.roster import LONG, Member
 from hybridsched.runtime.shared import SharedArray
 from hybridsched.runtime.timeline import Event, Timeline
 from hybridsched.scheduling.router import Schedule
@@ -166,6 +166,7 @@ class Sent:
             *(run, pickled, parcel.monitored, topic),
             key=parcel.key(member.device),
             workers=[member.address],
+            resources=member.resources(LONG),
             allow_other_workers=True,
         )
         predicted_s = self._schedule.routes[0].predicted_s
@@ -177,6 +178,9 @@ class Sent:
         """The function has started, or come further."""
         self.has_started, self.share_done = True, share
 
+    def record(self) -> Record:
+        return Record(self._schedule)
+
     def stop(self, has_finished: bool) -> Record:
         client, future, self._future = self._facilities.client, self._future, None
         assert future is not None
@@ -187,7 +191,7 @@ class Sent:
             client.cancel([future])
         future.release()
         self._lease = None
-        return self._record() if has_finished else Record(self._schedule)
+        return self._record() if has_finished else self.record()
 
     def _collect(self, future: "Future[Returned]") -> Any:
         returned = future.result()

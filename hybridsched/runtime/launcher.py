@@ -3,10 +3,13 @@
 import contextlib
 import dataclasses
 import json
+import logging
+import math
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Sequence
@@ -18,6 +21,15 @@ from hybridsched.runtime import hardware, numa
 from hybridsched.runtime.worker_profiles import WorkerSpec, choose_gpus, lay_out, read_profile
 
 _START_S, _STOP_S = 300.0, 15.0  # a worker waits 10 s for functions that save their work
+_LONGEST_PAUSE_S = 15.0
+
+_log = logging.getLogger("hybridsched")
+
+
+def python_command(module: str) -> tuple[list[str], dict[str, str]]:
+    """With the environment in which it finds the modules that this process does."""
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return [sys.executable, "-P", "-m", module], {**os.environ, "PYTHONPATH": path}
 
 
 def check_protocol(protocol: object) -> None:
@@ -50,10 +62,21 @@ class Workers:
         self.specs = lay_out(hardware.usable_cores(), ids, cpu_workers, cpu, gpu, topology)
         self.gpu_problem = found.problem
         self._needs_gpus = gpus is not None or cpu_workers == 0
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._joined_specs: list[WorkerSpec] = []
+        self._orders: dict[str, object] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._stopping, self._lock = threading.Event(), threading.Lock()
 
-    def start(self, scheduler: str, host: str, prefix: str = "") -> list[str]:
+    def start(
+        self,
+        scheduler: str,
+        host: str,
+        prefix: str = "",
+        *,
+        for_service: bool = False,
+        scratch: str | os.PathLike[str] | None = None,
+    ) -> list[str]:
         """The names of those that joined. Only a GPU that was not asked for may fail to.
 
         Workers listen with the protocol of the scheduler's address.
@@ -63,31 +86,44 @@ class Workers:
         if (protocol := _protocol_of(scheduler)) == "ucx":
             check_protocol(protocol)
         self._scratch = tempfile.TemporaryDirectory(
-            prefix="hybridsched-", ignore_cleanup_errors=True
+            prefix="hybridsched-", dir=scratch and os.fspath(scratch), ignore_cleanup_errors=True
         )
-        with ThreadPoolExecutor(len(self.specs)) as readers:
+        self._orders = {"scheduler": scheduler, "host": host, "scratch": self._scratch.name}
+        self._orders |= {"protocol": protocol, "for_service": for_service}
+        specs = [dataclasses.replace(spec, name=prefix + spec.name) for spec in self.specs]
+        with ThreadPoolExecutor(len(specs)) as readers:
             try:
-                for spec in self.specs:
-                    self._spawn(dataclasses.replace(spec, name=prefix + spec.name), scheduler, host)
-                answers = readers.map(_first_line, self._processes, timeout=_START_S)
-                return [prefix + x.name for x in self.specs if self._joined(x, next(answers))]
+                answers = readers.map(_first_line, list(map(self._spawn, specs)), timeout=_START_S)
+                self._joined_specs = [x for x in specs if self._joined(x, next(answers))]
             except BaseException as error:
                 self.stop(0.0)
                 if isinstance(error, TimeoutError):
                     raise ClusterError(f"the workers did not start in {_START_S:.0f} s") from None
                 raise
+        return [spec.name for spec in self._joined_specs]
 
     def wait(self) -> None:
-        for process in self._processes:
+        for process in self._processes.values():
             process.wait()
+
+    def keep(self, patience_s: float = math.inf) -> None:
+        """Start each worker anew when it ends, until `stop` or until it has failed for so long."""
+        threads = [
+            threading.Thread(target=self._keep, args=(spec, patience_s), daemon=True)
+            for spec in self._joined_specs
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
     def stop(self, patience_s: float = _STOP_S) -> None:
         deadline = time.monotonic() + patience_s
-        for process in self._processes:
-            assert process.stdin is not None
-            with contextlib.suppress(OSError):
-                process.stdin.close()
-        for process in self._processes:
+        with self._lock:
+            self._stopping.set()
+        for process in self._processes.values():
+            _dismiss(process)
+        for process in self._processes.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0.0))
             process.kill()
@@ -95,20 +131,38 @@ class Workers:
         if self._scratch is not None:
             self._scratch.cleanup()
 
-    def _spawn(self, spec: WorkerSpec, scheduler: str, host: str) -> None:
-        assert self._scratch is not None
-        orders = {"scheduler": scheduler, "host": host, "scratch": self._scratch.name}
-        orders["protocol"] = _protocol_of(scheduler)
-        command = [sys.executable, "-P", "-m", "hybridsched.runtime.worker"]
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        process = subprocess.Popen(
-            [*command, json.dumps({**orders, **dataclasses.asdict(spec), "environment": {}})],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": path, **spec.environment},
-            start_new_session=True,  # Ctrl-C is for us alone: a notebook's cluster survives it
-        )
-        self._processes.append(process)
+    def _keep(self, spec: WorkerSpec, patience_s: float) -> None:
+        process, answer, pause_s, deadline = self._processes[spec.name], "ready", 0.0, math.inf
+        while True:
+            process.wait()
+            _dismiss(process)
+            if answer == "ready":
+                pause_s, deadline = 0.0, time.monotonic() + patience_s
+            else:
+                pause_s = min(2 * pause_s + 0.2, _LONGEST_PAUSE_S)
+            if self._stopping.wait(pause_s) or time.monotonic() > deadline:
+                return
+            why = f"ended with status {process.returncode}" if answer == "ready" else answer
+            _log.warning("starting worker %s again: %s", spec.name, why or "it exited")
+            try:
+                answer = _first_line(process := self._spawn(spec))
+            except (OSError, ClusterError) as error:
+                answer = str(error)
+
+    def _spawn(self, spec: WorkerSpec) -> "subprocess.Popen[bytes]":
+        orders = {**self._orders, **dataclasses.asdict(spec), "environment": {}}
+        command, environment = python_command("hybridsched.runtime.worker")
+        with self._lock:
+            if self._stopping.is_set():
+                raise ClusterError("the workers were stopped")
+            process = self._processes[spec.name] = subprocess.Popen(
+                [*command, json.dumps(orders)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**environment, **spec.environment},
+                start_new_session=True,  # Ctrl-C is for us alone: a notebook's cluster survives it
+            )
+        return process
 
     def _joined(self, spec: WorkerSpec, answer: str) -> bool:
         if answer == "ready":
@@ -123,6 +177,12 @@ class Workers:
 
 def _protocol_of(address: str) -> str:
     return address.rpartition("://")[0] or "tcp"
+
+
+def _dismiss(process: "subprocess.Popen[bytes]") -> None:
+    assert process.stdin is not None
+    with contextlib.suppress(OSError):
+        process.stdin.close()
 
 
 def _first_line(process: "subprocess.Popen[bytes]") -> str:

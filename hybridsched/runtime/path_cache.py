@@ -19,7 +19,7 @@ from hybridsched.planning.paths import Found
 from hybridsched.planning.slicing import fit_path
 from hybridsched.planning.tree import Pairs, Tree, build_tree, pairs_from_path, path_from_pairs
 from hybridsched.runtime import store
-from hybridsched.runtime.request import Options
+from hybridsched.runtime.request import Options, Paths
 
 PATH_FORMAT_VERSION = 1
 _OPTIMAL_OPERANDS = 16
@@ -50,8 +50,14 @@ def find_tree(
     if optimize == "greedy":
         return build_tree(network, paths.greedy_path(network))
     if options.searches:
-        effort = Effort(reused, runs, options.search_s)
-        return _search(network, dtype, options.memory_limit, functools.cache(devices), effort)
+        kept = options.paths or Paths()
+        key = store.digest((network, dtype, optimize)) if options.paths else ""
+        if known := kept.known.get(key):
+            return build_tree(network, *known)
+        effort = Effort(reused, runs, options.search_s, kept.longest_search_s)
+        tree = _search(network, dtype, options.memory_limit, functools.cache(devices), effort)
+        kept.known[key] = tree.steps, tree.slices
+        return tree
     if operands > _OPTIMAL_OPERANDS:
         raise InputError(
             f"optimize='optimal' takes at most {_OPTIMAL_OPERANDS} operands, not {operands}"

@@ -5,13 +5,14 @@ import numbers
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.dtypes import DType, numeric_dtype
-from hybridsched.model.network import Network, volume
+from hybridsched.model.network import Network, Term, volume
 from hybridsched.model.units import format_bytes, format_seconds, parse_bytes
+from hybridsched.planning.tree import Pairs
 
 Path = tuple[tuple[int, ...], ...]
 
@@ -20,12 +21,22 @@ _SEARCH = re.compile(r"search:\s*([0-9]{1,9}\.?[0-9]*|\.[0-9]+)\s*(ms|s|min|h|)\
 _SECONDS = {"ms": 1e-3, "": 1, "s": 1, "min": 60, "h": 3600}
 
 
+@dataclass(frozen=True, eq=False)
+class Paths:
+    """The paths of one job. A search is timed, so only these give the same tasks a second time."""
+
+    known: dict[str, tuple[Pairs, Term]] = field(default_factory=dict)
+    """The steps and the slices, by a digest of the network."""
+    longest_search_s: float = math.inf
+
+
 @dataclass(frozen=True)
 class Options:
     dtype: DType | None = None
     optimize: str | Path = "auto"
     device: str = "auto"
     memory_limit: int | None = None
+    paths: Paths | None = field(default=None, compare=False)
 
     @property
     def searches(self) -> bool:

@@ -10,9 +10,13 @@ from typing import Any
 from hybridsched.cost.links import peer_bytes_per_s
 from hybridsched.cost.profile import Device, Profile
 from hybridsched.cost.records import profile_from_record, profile_to_record
+from hybridsched.errors import DeviceError
 from hybridsched.runtime import hardware, shared
 
 KEY = "hybridsched"
+
+LONG, BRIEF = "long", "brief"
+"""The lanes of a service's workers, as Dask resources: each has threads of its own."""
 
 SCHEDULER_S = 0.002  # what Dask's scheduler spends on a task
 DISPATCH_S = 0.005  # half of Dask's round trip
@@ -25,6 +29,10 @@ class Member:
     device: Device
     worker: str = ""
     """Dask's name for the worker, which may be several devices."""
+    has_lanes: bool = False
+
+    def resources(self, lane: str) -> dict[str, float] | None:
+        return {lane: 1} if self.has_lanes else None
 
     @property
     def is_local(self) -> bool:
@@ -36,10 +44,11 @@ def offer(profile: Profile, memory_bytes: int) -> dict[str, Any]:
     return {"profile": json.dumps(profile_to_record(profile)), "memory_bytes": memory_bytes}
 
 
-def introduction(profile: Profile, memory_bytes: int) -> dict[str, Any]:
+def introduction(profile: Profile, memory_bytes: int, has_lanes: bool) -> dict[str, Any]:
     """Of a worker of ours, which is one device."""
     gpu = gpu_identities()[0] if profile.kind == "gpu" else None
-    return {**offer(profile, memory_bytes), "memory_domain": shared.domain(), "gpu": gpu}
+    place = {"memory_domain": shared.domain(), "gpu": gpu, "has_lanes": has_lanes}
+    return offer(profile, memory_bytes) | place
 
 
 def plain_introduction(offers: Sequence[dict[str, Any]], problem: str | None) -> dict[str, Any]:
@@ -62,7 +71,7 @@ def members(workers: Mapping[str, Mapping[str, Any]]) -> list[Member]:
         host = "" if said["memory_domain"] == shared.domain() else said["memory_domain"]
         name, offers = str(worker["name"]), said.get("devices", [said])
         for number, offered in enumerate(offers):
-            if profile := _profile(offered["profile"]):
+            if profile := profile_of(offered["profile"]):
                 thread = f".{number}" * (len(offers) > 1)
                 device = Device(
                     name=f"{profile.kind}-{name}{thread}" if "devices" in said else name,
@@ -73,7 +82,7 @@ def members(workers: Mapping[str, Mapping[str, Any]]) -> list[Member]:
                     host=host,
                     peer_bytes_per_s=peer_bytes_per_s(profile),
                 )
-                found.append(Member(address, device, name))
+                found.append(Member(address, device, name, said.get("has_lanes", False)))
     return sorted(found, key=lambda member: member.device.name)
 
 
@@ -87,8 +96,28 @@ def within_limit(device: Device, limit: int | None) -> Device:
     return replace(device, memory_bytes=min(device.memory_bytes, limit or device.memory_bytes))
 
 
+def devices_of(members: Sequence[Member], limit: int | None) -> tuple[Device, ...]:
+    return tuple(within_limit(each.device, limit) for each in members)
+
+
+def team(
+    everyone: Sequence[Member], device: str, gpu_problem: str | None
+) -> tuple[list[Member], dict[str, str]]:
+    """Those that a `device` option admits, and why each other kind is absent."""
+    absent = {}
+    for kind in ("cpu", "gpu"):
+        if device not in ("auto", kind):
+            absent[kind] = f"device={device!r} was asked for"
+        elif all(each.device.kind != kind for each in everyone):
+            why = f": {gpu_problem}" if kind == "gpu" and gpu_problem else ""
+            absent[kind] = f"the cluster has no {kind.upper()} worker{why}"
+    if device in absent:
+        raise DeviceError(absent[device])
+    return [each for each in everyone if each.device.kind not in absent], absent
+
+
 @functools.lru_cache(maxsize=256)
-def _profile(text: str) -> Profile | None:
+def profile_of(text: str) -> Profile | None:
     """Like workers get one object, and so share their routines."""
     return profile_from_record(json.loads(text))
 

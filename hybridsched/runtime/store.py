@@ -16,8 +16,12 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hybridsched")
 
 
+def digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+
+
 def location(kind: str, key: object) -> Path:
-    return folder() / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.json"
+    return folder() / kind / f"{digest(key)}.json"
 
 
 def read(path: Path) -> Any:

@@ -89,12 +89,10 @@ class _Sampler:
             pynvml.nvmlInit()
             card = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
             while True:
-                self.latest = self._sample(card)
+                self.latest = self._sample(pynvml, card)
                 time.sleep(_PAUSE_S)
 
-    def _sample(self, card: Any) -> dict[str, Any]:
-        import pynvml
-
+    def _sample(self, pynvml: Any, card: Any) -> dict[str, Any]:
         now = time.monotonic()
         elapsed_s, self._sampled = now - self._sampled, now
         figures: dict[str, Any] = {}

@@ -17,6 +17,7 @@ _CONFIG = {
     "distributed.worker.profile.enabled": False,  # its sampling thread takes the GIL from ours
     "distributed.admin.tick.limit": "1h",
 }
+_SERVICE_CONFIG = {"distributed.worker.http.routes": ["distributed.http.health"]}  # no tokens here
 
 
 def main() -> None:
@@ -68,25 +69,29 @@ async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Eve
     import dask.config
     from distributed import Worker
 
-    from hybridsched.runtime import roster
+    from hybridsched.runtime import roster, vitals
     from hybridsched.runtime.machine import CPU, this_machine
     from hybridsched.runtime.placement import budget
 
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # a job reports its own errors
-    dask.config.set(_CONFIG)
+    for_service, turns = orders["for_service"], orders["tasks_at_once"]
+    dask.config.set(_CONFIG | _SERVICE_CONFIG if for_service else _CONFIG)
+    lanes = dict.fromkeys((roster.LONG, roster.BRIEF), turns) if for_service else None
     machine = this_machine()
     machine.staging_threads = orders["staging_threads"]
     name = CPU if orders["kind"] == "cpu" else machine.require_gpus()[0]
     profile = machine.profile(name)
     memory_bytes = budget(orders["memory_share"] * machine.free_bytes(name), None)
-    introduction = roster.introduction(profile, memory_bytes)
+    introduction = roster.introduction(profile, memory_bytes, for_service)
     worker = await Worker(
         orders["scheduler"],
         name=orders["name"],
         host=orders["host"],
         protocol=orders["protocol"],
-        dashboard_address=f"{orders['host']}:0",
-        nthreads=orders["tasks_at_once"],
+        dashboard_address=f"{'127.0.0.1' if for_service else orders['host']}:0",
+        nthreads=sum(lanes.values()) if lanes else turns,
+        resources=lanes,
+        metrics={vitals.KEY: vitals.start(name)},
         memory_limit=memory_bytes if name == CPU else machine.total_bytes,
         local_directory=orders["scratch"],
         death_timeout=20,

@@ -75,6 +75,19 @@ class Router:
         left_s = self._left_s + sum(self._best_s[work.number] for work in running)
         return min(max(1 - left_s / sum(self._best_s), 0.0), 1.0)
 
+    def is_saved(self, number: int) -> bool:
+        """Whether the owner is to save this task's result. Sums of parts never are."""
+        if number >= len(self._best_s):
+            return False
+        allowed_bytes = self._snapshot.saved_bytes_per_s * self._best_s[number]
+        return self.progress.tile_of[number].nbytes < allowed_bytes
+
+    def restore(self, numbers: Iterable[int]) -> list[Part]:
+        """Skip the tasks of an earlier run. Gives the parts that the owner must fill in."""
+        parts = self.progress.restore(numbers, self._handles)
+        self._survey()
+        return parts
+
     def join(self, device: Device, why_idle: str | None = None) -> None:
         is_new = not any(x.device.kind == device.kind for x in self.seats.values())
         self._seat(device, why_idle)
@@ -188,7 +201,8 @@ class Router:
             best_s, kind = self._quickest(work.task) if self._teams else (0.0, "cpu")
             holder = self.seats.get(work.parts[0].holder or "") if work.parts else None
             tail_s = self._tail_s[work.tile.target]
-            ready = Ready(work, needs, self.uses.may_stay(work), best_s, tail_s)
+            may_stay = self.uses.may_stay(work) and not self.is_saved(work.number)
+            ready = Ready(work, needs, may_stay, best_s, tail_s)
             self._queues[holder.device.kind if holder else kind].add(ready)
 
     def _quickest(self, task: Task) -> tuple[float, Kind]:
@@ -234,7 +248,8 @@ class Router:
                 copies[need.position] = entry.handle
         route = choice.route(offer, stays, self._snapshot.absent)
         is_result = work.is_whole and work.tile.target in self.progress.results
-        is_held = stays or (bool(seat.device.host) and is_large(nbytes) and not is_result)
+        goes_home = is_result or not is_large(nbytes) or self.is_saved(work.number)
+        is_held = stays or (bool(seat.device.host) and not goes_home)
         releases, pinned = tuple(residency.releases), pinned + [booked] * stays
         assignment = Assignment(
             handle, work, route, offer.fetch_s, copies, is_held, releases, pinned

@@ -40,6 +40,13 @@ class Tile:
     def is_summed_at_home(self) -> bool:
         return len(self.tasks) > 1 and not is_large(self.nbytes)
 
+    def add(self, part: "Part") -> None:
+        if self.is_summed_at_home and self.parts:
+            self.parts[0].covers += part.covers
+        else:
+            self.parts.append(part)
+        self.is_complete = self.parts[0].is_whole
+
 
 @dataclass(eq=False, slots=True)
 class Part:
@@ -141,6 +148,7 @@ class Progress:
             target: sum(not tile.is_complete for tile in tiles.values())
             for target, tiles in self.tiles.items()
         }
+        self._results_left = sum(self._incomplete[target] > 0 for target in self.results)
         needed = list(self._needed(covered))
         self._waiting = {n: sum(self._incomplete[x] > 0 for x in self.inputs[n]) for n in needed}
         self._unread = dict.fromkeys(self.tiles, 0)
@@ -152,6 +160,20 @@ class Progress:
         for tile in dict.fromkeys(self.tile_of):
             ready += self._additions(tile)
         return ready
+
+    def restore(self, numbers: Iterable[int], handles: Iterator[int]) -> list[Part]:
+        """Take these tasks as done, before any has started; `survey` must follow.
+
+        Gives the parts that the owner must have, which leaves out what no task reads any more.
+        """
+        for number in numbers:
+            tile = self.tile_of[number]
+            tile.add(Part(next(handles), tile, [number], None, ""))
+        self.survey()
+        for target in self.tiles.keys() - self.results:
+            for tile in () if self._unread[target] else self.tiles[target].values():
+                tile.parts, tile.is_complete = [], False
+        return [part for tile in dict.fromkeys(self.tile_of) for part in tile.parts]
 
     def unstarted(self) -> Iterable[int]:
         """The tasks that wait for another."""
@@ -176,13 +198,9 @@ class Progress:
         else:
             tile.unmade -= 1
             self._note_read(self.inputs[work.number])
-        if tile.is_summed_at_home and tile.parts:
-            tile.parts[0].covers += work.covers
-        else:
-            tile.parts.append(Part(handle, tile, [*work.covers], holder, host))
-        if not tile.parts[0].is_whole:
+        tile.add(Part(handle, tile, [*work.covers], holder, host))
+        if not tile.is_complete:
             return list(self._additions(tile))
-        tile.is_complete = True
         self._incomplete[tile.target] -= 1
         return [] if self._incomplete[tile.target] else self._completed(tile.target)
 

@@ -25,6 +25,8 @@ class Snapshot:
     """For the CPU's tasks and the arrays that wait between tasks, together."""
     scheduler_s: float = 0.0
     """What each task costs the one scheduler that all devices share."""
+    saved_bytes_per_s: float = 0.0
+    """A result of at most this much for each second of its task goes to the owner, to be saved."""
 
 
 @dataclass(frozen=True, slots=True)

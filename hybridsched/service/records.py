@@ -40,14 +40,22 @@ class JobInfo(BaseModel):
     submitted_at: float
     started_at: float | None = None
     ended_at: float | None = None
-    waits_for: str | None = Field(None, description="Why a job that has not ended does not run.")
-    progress: float = Field(0.0, description="The share of the predicted work that is done.")
+    waits_for: str | None = Field(
+        default=None, description="Why a job that has not ended does not run."
+    )
+    progress: float = Field(
+        default=0.0, description="The share of the predicted work that is done."
+    )
     left_s: float | None = None
     predicted_s: float | None = None
     actual_s: float | None = None
-    memory_bytes: int = Field(0, description="The projection by which the job is admitted.")
-    starts: int = Field(0, description="Above 1 if the service was restarted during the job.")
-    restored_tasks: int = Field(0, description="Tasks that a restart did not have to repeat.")
+    memory_bytes: int = Field(default=0, description="The projection by which the job is admitted.")
+    starts: int = Field(
+        default=0, description="Above 1 if the service was restarted during the job."
+    )
+    restored_tasks: int = Field(
+        default=0, description="Tasks that a restart did not have to repeat."
+    )
     results: list[ResultInfo] = []
     problem: Problem | None = None
 

@@ -115,6 +115,15 @@ class Card:
         with self.current():
             self.kernels(cupy.dtype("float64"))
 
+    def loss(self) -> str | None:
+        """What has ended the context, if anything. Only a new process can use the GPU then."""
+        try:
+            with self.current():
+                self.idle_stream.synchronize()
+        except runtime.CUDARuntimeError as error:
+            return str(error)
+        return None
+
     def _no_room(self, nbytes: int) -> MemoryLimitError:
         return MemoryLimitError(
             f"GPU {self.index} could not allocate {nbytes:,} bytes, with "

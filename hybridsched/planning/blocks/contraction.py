@@ -84,6 +84,9 @@ class BlockContraction:
     def __hash__(self) -> int:
         return hash(self._key)
 
+    def __repr__(self) -> str:
+        return f"<BlockContraction {self._key.hex()}>"
+
     def __reduce__(self) -> tuple[Any, ...]:
         part = self.part
         window = part.first, part.last, part.lows, part.lengths if part.has_windows else None

@@ -25,9 +25,10 @@ from hybridsched.runtime.jobs.conductor import Conductor
 from hybridsched.runtime.jobs.driver import Driver, Record
 from hybridsched.runtime.jobs.job import Job, has_started
 from hybridsched.runtime.jobs.supplies import Supplies, lease_shared
+from hybridsched.runtime.jobs.terms import Terms, is_brief
 from hybridsched.runtime.jobs.tickets import Input, Outcome, Patchwork, Source, Ticket
 from hybridsched.runtime.request import Options
-from hybridsched.runtime.roster import Member, within_limit
+from hybridsched.runtime.roster import BRIEF, LONG, Member, within_limit
 from hybridsched.runtime.spill import HostStore
 from hybridsched.scheduling.feedback import Ledger
 from hybridsched.scheduling.live import store_bytes
@@ -46,6 +47,8 @@ class Facilities:
     conductor: Conductor
     patience_s: float
     """For how long a job waits without any worker."""
+    brief_ledger: Ledger | None = None
+    """With one, brief jobs have slots of their own, and a lane on the workers that offer it."""
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         """An array that the workers of this host can write to, if it is large."""
@@ -65,6 +68,7 @@ class Dispatcher:
         supplies: Supplies,
         results: Mapping[int, Array],
         options: Options,
+        terms: Terms,
     ) -> None:
         self._facilities, self._client = facilities, facilities.client
         self._supplies, self._options, self._schedule = supplies, options, schedule
@@ -74,7 +78,11 @@ class Dispatcher:
             for name, each in self._members.items()
         }
         self.store = HostStore(store_bytes(schedule.graph, schedule.snapshot), facilities.empty)
-        self._driver = Driver(schedule, results, self, facilities.ledger, options.device != "gpu")
+        self.rank = terms.owner, terms.priority
+        brief_ledger = facilities.brief_ledger if is_brief(schedule) else None
+        self._lane = BRIEF if brief_ledger else LONG
+        ledger, may_use_cores = brief_ledger or facilities.ledger, options.device != "gpu"
+        self._driver = Driver(schedule, results, self, ledger, may_use_cores, terms.journal)
         self._flying: dict[int, tuple[Future[Any] | None, Member]] = {}
         self._latest: dict[str, Future[Any]] = {}
         """Dask keeps a worker's share of the job for as long as it keeps one of its outcomes."""
@@ -106,6 +114,14 @@ class Dispatcher:
     def in_flight(self) -> int:
         return len(self._flying)
 
+    @property
+    def is_suspect(self) -> bool:
+        return bool(self._driver.suspects)
+
+    def record(self) -> Record:
+        with self._facilities.conductor.lock:
+            return self._driver.record()
+
     def stop(self, has_finished: bool) -> Record:
         with self._facilities.conductor.lock:
             self._facilities.conductor.remove(self)
@@ -121,9 +137,13 @@ class Dispatcher:
         return record
 
     def advance(self) -> None:
+        if self._driver.router.is_done:  # an earlier run saved every task
+            self._conclude()
+            return
         if self._members:
             self._alone_since = None
-            self._driver.advance()
+            if sent_s := self._driver.advance():
+                self._facilities.conductor.shares.charge(self.rank[0], sent_s, time.monotonic())
             return
         self._alone_since = self._alone_since or time.monotonic()
         if time.monotonic() - self._alone_since > self._facilities.patience_s:
@@ -205,6 +225,8 @@ class Dispatcher:
             *[each.result() if isinstance(each, Scattering) else each for each in dependencies],
             key=key,
             workers=[member.address],
+            resources=member.resources(self._lane),
+            priority=int(self._lane == BRIEF),
         )
         self._flying[ticket.handle] = future, member
         assert self._client.loop is not None
@@ -235,7 +257,11 @@ class Dispatcher:
         self._driver.hear(handle, outcome)
         if outcome.problem == "lost":
             self._facilities.conductor.call_roll()
-        if self._job is not None and self._driver.router.is_done:
+        if self._driver.router.is_done:
+            self._conclude()
+
+    def _conclude(self) -> None:
+        if self._job is not None:
             # Writing a file may take long, and other jobs must not wait for it.
             threading.Thread(target=self._job._finish, args=(self._deliver,)).start()
             self._facilities.conductor.remove(self)

@@ -17,6 +17,7 @@ from hybridsched.cost.profile import Device
 from hybridsched.errors import ClusterError, MemoryLimitError
 from hybridsched.model.bounds import Bounds, bounds_of, extents, overlap, region_from, within
 from hybridsched.model.routine import Region, part_of
+from hybridsched.runtime.jobs.journal import Journal
 from hybridsched.runtime.jobs.tickets import Held, Input, Outcome, Patchwork, Source, Ticket
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.shared import forbid_reuse
@@ -28,6 +29,7 @@ from hybridsched.scheduling.progress import Part, Tile
 from hybridsched.scheduling.router import Route, Schedule
 
 _MOST_FAILURES = 4  # of one task, so that one that kills its worker does not kill them all
+_SUSPECT_FAILURES = 2
 _MOST_EVENTS = 200_000
 _SAMPLED_TILES = 4  # the first tiles of an array tell when it is needed next
 
@@ -57,15 +59,22 @@ class Record:
     schedule: Schedule | None
     task_s: dict[int, float] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=lambda: Timeline(()))
+    running: frozenset[int] = frozenset()
+    restored: frozenset[int] = frozenset()
+    """The tasks that an earlier run saved."""
 
 
-@dataclass(eq=False)
-class _Sent:
-    assignment: Assignment
+@dataclass(eq=False, kw_only=True)
+class _Hold:
     taken: dict[Hashable, list[Tile]] = field(default_factory=dict)
     """What it has pinned in the store, with the tiles whose next use decides when that leaves."""
     arrays: list[Array] = field(default_factory=list)
     """Whatever happens to the store, these must outlive the task."""
+
+
+@dataclass(eq=False)
+class _Sent(_Hold):
+    assignment: Assignment
     room: Array | None = None
     """Where its result belongs, unless it is held."""
     holders: set[str] = field(default_factory=set)
@@ -83,6 +92,7 @@ class Driver:
         crew: Crew,
         ledger: Ledger,
         may_use_cores: bool,
+        journal: Journal | None = None,
     ) -> None:
         self._schedule, self._results, self._crew = schedule, results, crew
         self._ledger, self._may_use_cores = ledger, may_use_cores
@@ -95,9 +105,16 @@ class Driver:
         self._routes: dict[int, Route] = {}
         self._task_s: dict[int, float] = {}
         self._events: list[Event] = []
+        self.suspects: set[int] = set()
+        """The tasks that have failed more than once, and have yet to finish."""
+        self._journal = journal
+        self.restored = frozenset(journal.finished(schedule.graph) if journal else ())
+        if journal and self.restored:
+            self._restore(journal)
 
-    def advance(self) -> None:
-        ledger, now_s = self._ledger, time.monotonic()
+    def advance(self) -> float:
+        """The predicted time of the tasks that it has sent."""
+        ledger, now_s, sent_s = self._ledger, time.monotonic(), 0.0
         others_s, slowdown = ledger.backlog_s(without=self), ledger.slowdown(now_s)
         taken = ledger.slots_taken(without=self)
         for assignment in self.router.assign(now_s - self._start_s, others_s, slowdown, taken):
@@ -106,6 +123,8 @@ class Driver:
             ledger.add(self, assignment.handle, route.device.name, route.predicted_s)
             sent.ticket = self._ticket(sent)
             self._crew.send(sent.ticket, assignment.work.task.name)
+            sent_s += route.predicted_s
+        return sent_s
 
     def hear(self, handle: int, outcome: Outcome) -> None:
         sent, router = self._sent[handle], self.router
@@ -144,10 +163,33 @@ class Driver:
         self._crew.store.clear()
 
     def record(self) -> Record:
-        planned = self._schedule.routes
-        routes = tuple(self._routes.get(i, route) for i, route in enumerate(planned))
-        timeline = Timeline(tuple(self._events))
-        return Record(replace(self._schedule, routes=routes), dict(self._task_s), timeline)
+        running = {x.assignment.work.number: x.assignment.route for x in self._sent.values()}
+        taken = self._routes | running
+        routes = tuple(taken.get(i, route) for i, route in enumerate(self._schedule.routes))
+        schedule, timeline = replace(self._schedule, routes=routes), Timeline(tuple(self._events))
+        return Record(schedule, dict(self._task_s), timeline, frozenset(running), self.restored)
+
+    def _restore(self, journal: Journal) -> None:
+        store, team = self._crew.store, this_machine().cpu.team
+        for part in self.router.restore(sorted(self.restored)):
+            tile, hold, first = part.tile, _Hold(), journal.load(part.covers[0])
+            if part.is_whole or tile.is_summed_at_home:
+                room = part_of(self._home(hold, tile.target), region_from(tile.bounds))
+            else:
+                room = store.new(part.handle, first.shape, first.dtype, -1.0)
+                hold.taken[part.handle] = []
+            with np.errstate(all="ignore"):
+                for count, number in enumerate(part.covers):
+                    host_memory.copy(room, journal.load(number), team, count > 0)
+            self._let_go(hold)
+
+    def _save(self, journal: Journal, number: int, value: Array | None) -> None:
+        router, progress = self.router, self.router.progress
+        if value is not None and router.is_saved(number):
+            journal.save(number, value)
+        for target in progress.spent_targets:
+            if all(map(router.is_saved, progress.readers[target])):
+                journal.discard(x for tile in progress.tiles[target].values() for x in tile.tasks)
 
     def _finish(self, sent: _Sent, outcome: Outcome, now_s: float) -> None:
         assignment, store = sent.assignment, self._crew.store
@@ -159,6 +201,10 @@ class Driver:
                 host_memory.copy(sent.room, outcome.value, this_machine().cpu.team, adds)
         self.router.finish(assignment, now_s)
         progress, name = self.router.progress, route.device.name
+        self.suspects.difference_update(work.covers)
+        if self._journal:
+            value = sent.room if outcome.value is None else outcome.value
+            self._save(self._journal, work.number, value)
         for part in progress.spent:
             if part.holder is None:
                 store.drop(part.handle)
@@ -178,17 +224,22 @@ class Driver:
             ]
 
     def _forget(self, sent: _Sent, has_failed: bool) -> None:
-        handle, store, uses = sent.assignment.handle, self._crew.store, self.router.uses
-        del self._sent[handle]
+        del self._sent[handle := sent.assignment.handle]
         self._ledger.remove(self, handle)
-        for key, tiles in sent.taken.items():
-            store.leave(key, min(map(uses.next_use_of_tile, tiles)) if tiles else None)
+        self._let_go(sent)
         if has_failed:
-            store.drop(handle)
+            self._crew.store.drop(handle)
+
+    def _let_go(self, hold: _Hold) -> None:
+        next_use = self.router.uses.next_use_of_tile
+        for key, tiles in hold.taken.items():
+            self._crew.store.leave(key, min(map(next_use, tiles)) if tiles else None)
 
     def _count_failure(self, assignment: Assignment, why: str) -> None:
         number = assignment.work.covers[0]
         self._failures[number] += 1
+        if self._failures[number] >= _SUSPECT_FAILURES:
+            self.suspects.add(number)
         if self._failures[number] > _MOST_FAILURES:
             raise ClusterError(f"task {number} failed {self._failures[number]} times: {why}")
 
@@ -236,7 +287,7 @@ class Driver:
         sent.taken[handle] = []
         return sent.arrays[-1], None
 
-    def _home(self, sent: _Sent, target: int) -> Array:
+    def _home(self, sent: _Hold, target: int) -> Array:
         """The owner's array for all the tiles of a target that no device holds."""
         store, key, router = self._crew.store, ("array", target), self.router
         if target in self._results:

@@ -28,6 +28,9 @@ class Live(Protocol):
     @property
     def share_done(self) -> float: ...
 
+    def record(self) -> Record:
+        """What has happened so far."""
+
     def stop(self, has_finished: bool) -> Record:
         """Let go of all that the job holds there."""
 
@@ -56,6 +59,7 @@ class Job:
         self._error: BaseException | None = None
         self._actual_s: float | None = None
         self._live: Live | None = None
+        self._notify: Callable[[], object] | None = None
 
     @property
     def status(self) -> Status:
@@ -88,17 +92,31 @@ class Job:
         self._end("cancelled", error=JobCancelledError("the job was cancelled"))
 
     def report(self) -> Report:
-        """The routes with their reasons: forecast, and once the job has ended, as taken."""
-        return self._reporter(self._record.schedule, self._record.task_s, self._actual_s)
+        """The routes with their reasons: as taken so far, and for the other tasks as forecast."""
+        return self._report(self._so_far())
 
     def timeline(self) -> Timeline:
-        """Each device's copies and compute. It is empty until the job has ended."""
-        return self._record.timeline
+        """Each device's copies and compute, in the tasks that have finished."""
+        return self._so_far().timeline
 
     def __repr__(self) -> str:
         report = self.report()
         what = f"{report.dtype}{list(report.shape)}" if report.operands else report.tasks[0].name
         return f"<Job {self._status}: {what}>"
+
+    def _so_far(self) -> Record:
+        return live.record() if (live := self._live) else self._record
+
+    def _report(self, record: Record) -> Report:
+        return self._reporter(record.schedule, record.task_s, self._actual_s)
+
+    def _when_ended(self, notify: Callable[[], object]) -> None:
+        """It is called once, from any thread, and must not block."""
+        with self._lock:
+            if not self._ended.is_set():
+                self._notify = notify
+                return
+        notify()
 
     def _follow(self, live: Live) -> None:
         self._live = live
@@ -128,4 +146,8 @@ class Job:
             if live is not None:
                 self._record = live.stop(status == "finished")
         finally:
-            self._ended.set()
+            with self._lock:
+                self._ended.set()
+                notify, self._notify = self._notify, None
+            if notify:
+                notify()

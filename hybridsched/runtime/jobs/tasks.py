@@ -3,6 +3,8 @@
 import asyncio
 import concurrent.futures
 import functools
+import os
+import sys
 import threading
 import time
 import uuid
@@ -43,7 +45,12 @@ def perform(ticket: Ticket, *dependencies: Any) -> Outcome:
     worker = get_worker()
     station, key = _station(worker, ticket), worker.get_current_task()
     ticket = replace(ticket, operation=_with_known_routines(ticket.operation))
-    outcome = station.run(ticket, dependencies, lambda: stop_if_cancelled(worker, key))
+    try:
+        outcome = station.run(ticket, dependencies, lambda: stop_if_cancelled(worker, key))
+    except Exception:
+        if station.local != CPU and worker.address not in plain_worker.shares:
+            _leave_if_lost(worker, station.local)
+        raise
     outcome.keeps = station
     return outcome
 
@@ -62,6 +69,13 @@ def stop_if_cancelled(worker: Worker, key: Any) -> None:
 
 def host_value(value: Array | SharedArray) -> Array:
     return value.open() if isinstance(value, SharedArray) else np.asarray(value)
+
+
+def _leave_if_lost(worker: Worker, gpu: str) -> None:
+    """Its tasks then run elsewhere, and a service starts it anew. Not for adopted workers."""
+    if loss := this_machine().gpu(gpu).card.loss():
+        print(f"worker {worker.name} has lost its GPU context: {loss}", file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 def _with_known_routines(operation: Operation) -> Operation:

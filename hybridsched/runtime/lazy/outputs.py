@@ -43,7 +43,7 @@ class Outputs:
             )
         try:
             for root, out in zip(wanted.roots, outs):
-                self._outs.append(out if out is None else _checked(root, out))
+                self._outs.append(out if out is None else checked_out(root, out))
             targets = Counter(out.target for out in self._outs if isinstance(out, Sink))
             for (path, key), count in targets.items():
                 if count > 1:
@@ -108,7 +108,8 @@ class Outputs:
         return [out for out in self._outs if out is not None]
 
 
-def _checked(root: Lazy, out: Any) -> Any:
+def checked_out(root: Lazy, out: Any) -> Any:
+    """An array that can hold the result, or a sink for a path."""
     if isinstance(out, str | os.PathLike):
         return Sink(out, root.shape, root.dtype)
     if not isinstance(out, np.ndarray):

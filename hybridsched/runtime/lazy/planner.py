@@ -81,9 +81,9 @@ class Wanted:
 
 
 def plan_formula(formula: Formula, snapshot: Snapshot, options: Options) -> Planned:
-    """Kept for formulas of the same form, whatever their values."""
+    """Kept for formulas of the same form, whatever their values, unless the job has `paths`."""
     key = formula, snapshot.devices, snapshot.host_bytes, snapshot.scheduler_s, options.memory_limit
-    planned: Planned | None = _plans.get(key)
+    planned: Planned | None = None if options.paths else _plans.get(key)
     if planned is None:
         try:
             planned = _with_best_team(_best_graph(formula, snapshot, options))
