@@ -49,11 +49,11 @@ class ServiceScheduler(Scheduler):
         self.http_server.conn_params.chunk_size = MIB
         shown = self.own_address if host == "0.0.0.0" else settings.host
         self.url = f"http{'s' * bool(users)}://{shown}:{self.service_ports['dashboard']}"
-        mark = {"is_trusted": settings.trusted_network}
-        self.set_metadata([configuration.SERVICE_MARK], mark)
+        self._mark = {"is_trusted": settings.trusted_network}
 
     async def listen(self, *arguments: Any, **keywords: Any) -> None:
         """Without a default, Dask learns its address through a socket toward a public one."""
+        self.set_metadata([configuration.SERVICE_MARK], self._mark)  # starting clears any earlier
         await super().listen(*arguments, default_host=self.own_address, **keywords)
 
 
