@@ -1,6 +1,9 @@
 """The operator's commands: `serve`, `worker` and `credentials`."""
 
+import contextlib
 import getpass
+import os
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,6 +69,7 @@ def serve(
     )
 
     def tell(started: "Started") -> None:
+        _tell_systemd()
         dashboard = f"{started.url}/jobs"
         if json:
             where = {"dashboard_link": dashboard, "state": str(settings.state)}
@@ -100,6 +104,7 @@ def worker(
     from hybridsched.runtime.launcher import Workers
 
     def tell(names: list[str]) -> None:
+        _tell_systemd()
         if json:
             output.print_json({"scheduler": address, "workers": names})
         else:
@@ -141,3 +146,10 @@ def credentials(
     if issued:
         rows = [(name + " (admin)" * users[name], token) for name, token in issued.items()]
         print(f"\n{table(('user', 'token, which is shown only now'), rows)}")
+
+
+def _tell_systemd() -> None:
+    """A unit of Type=notify counts as started only now. An @ marks an abstract socket."""
+    if place := os.environ.get("NOTIFY_SOCKET"):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
+            out.sendto(b"READY=1", f"\0{place[1:]}" if place.startswith("@") else place)

@@ -14,6 +14,7 @@ from hybridsched.runtime.cluster import Connection
 from hybridsched.runtime.launcher import Workers
 
 _PATIENCE_S = 300.0
+_SETTINGS = {"credentials", "host", "patience", "trusted_network"}
 
 
 def join(
@@ -29,6 +30,8 @@ def join(
     What is not given comes from `hybridsched.worker` in Dask's configuration.
     """
     settings = configuration.section("worker")
+    if unknown := settings.keys() - _SETTINGS:
+        raise InputError(f"hybridsched.worker.{min(unknown).replace('_', '-')} is not a setting")
     credentials, host = credentials or settings.get("credentials"), host or settings.get("host")
     patience_s = configuration.seconds(settings.get("patience", _PATIENCE_S), "patience")
     if not workers.specs:
