@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from hybridsched.errors import UnknownJobError
 from hybridsched.service.dashboard.colours import GREY
-from hybridsched.service.dashboard.graph import GraphPlot, graph_of
+from hybridsched.service.dashboard.graph import GraphPlot, graph_of, state_of
 from hybridsched.service.dashboard.page import Card, Page
 from hybridsched.service.dashboard.predictions import Point, PredictionsPlot, Timings, timings_of
 from hybridsched.service.dashboard.timeline import TimelinePlot, bars_of, totals_of
@@ -31,7 +31,9 @@ class _OneJob(Page):
 
     def update(self) -> None:
         wanted = self.argument("id")
-        self._job = self._find(wanted)
+        before, self._job = self._job, self._find(wanted)
+        if before and self._job and (before.id, before.status) != (self._job.id, self._job.status):
+            self.study_soon()
         self.show("heading", job=self._job, wanted=wanted)
 
     async def study(self) -> None:
@@ -66,7 +68,7 @@ class _OneJob(Page):
 
     async def _draw_graph(self, plot: GraphPlot) -> None:
         tasks = self._detail.tasks
-        graph = await self._digest(lambda: graph_of(tasks))
+        graph = await self._digest(lambda: graph_of(tasks, self._has_ended))
         plot.draw(graph, self._colours)
         self.show(
             "graph",
@@ -186,7 +188,9 @@ class RoutesPage(_OneJob):
         numbers = chosen or range(len(tasks))
         self.show(
             "routes",
-            rows=[(number, tasks[number]) for number in numbers[:_SHOWN_TASKS]],
+            rows=[
+                (i, tasks[i], state_of(tasks[i], self._has_ended)) for i in numbers[:_SHOWN_TASKS]
+            ],
             count=len(numbers),
             is_chosen=bool(chosen),
             colours=self._colours,

@@ -29,7 +29,7 @@ class JobsPage(Page):
         running, queued = (jobs.page(viewer, x, _ROWS + 1) for x in ("running", "queued"))
         self.show(
             "active",
-            jobs=running[:_ROWS] + queued[:_ROWS],
+            jobs=running[:_ROWS] + sorted(queued[:_ROWS], key=lambda job: (-job.priority, job.id)),
             most=_ROWS if max(len(running), len(queued)) > _ROWS else None,
         )
         self._show_ended()
@@ -46,7 +46,7 @@ class JobsPage(Page):
             ]
         except InputError:  # the job `before` is no longer kept
             found = []
-        found.sort(key=lambda job: -job.submitted_at)
+        found.sort(key=lambda job: job.id, reverse=True)  # the order in which `before` counts
         self.show(
             "ended",
             jobs=found[:_ROWS],

@@ -12,7 +12,7 @@ _MOST_NODES, _MOST_LAYERS, _MOST_IN_LAYER, _MOST_EDGES = 400, 60, 80, 1200
 
 @dataclass(frozen=True)
 class Node:
-    """Its place is from 0 to 1 each way."""
+    """Its place is from 0 to 1 each way. The layer at 1 is left for the result."""
 
     tasks: list[int]
     layer: float
@@ -26,6 +26,8 @@ class Layout:
     layers: int
     widest: int
     hidden_edges: int
+    last: list[int]
+    """The nodes that make what no task reads."""
 
 
 def lay_out(tasks: Sequence[TaskInfo]) -> Layout:
@@ -51,11 +53,13 @@ def lay_out(tasks: Sequence[TaskInfo]) -> Layout:
             edges[depth] += ((source, len(nodes)) for source in sorted(sources[i]))
             for task in groups[i]:
                 makers[tasks[task].makes].add(len(nodes))
-            nodes.append(Node(groups[i], (depth + 0.5) / len(layers), (rank + 0.5) / len(groups)))
+            nodes.append(Node(groups[i], depth / len(layers), (rank + 0.5) / len(groups)))
     count = sum(map(len, edges))
     share = _MOST_EDGES // len(layers) if count > _MOST_EDGES else _MOST_EDGES
     shown = [edge for each in edges for edge in each[:: math.ceil(len(each) / share) or 1]]
-    return Layout(nodes, shown, len(layers), widest, count - len(shown))
+    unread = makers.keys() - {array for task in tasks for array in task.reads}
+    last = sorted({node for array in unread for node in makers[array]})
+    return Layout(nodes, shown, len(layers), widest, count - len(shown), last)
 
 
 def _layers(tasks: Sequence[TaskInfo]) -> list[list[int]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from bokeh.core.properties import validate
 from bokeh.document import Document
-from bokeh.events import DocumentReady
+from bokeh.events import ConnectionLost, DocumentReady
 from bokeh.models import ColumnDataSource, CustomJS
 from distributed import Scheduler
 from distributed.dashboard.components.scheduler import BOKEH_THEME
@@ -73,6 +73,9 @@ class Page:
     async def study(self) -> None:
         """Show what has to be waited for."""
 
+    def study_soon(self) -> None:
+        self._due = 0.0
+
     def argument(self, name: str) -> str | None:
         values = self._session.request.arguments.get(name)
         return values[0].decode(errors="replace") if values else None
@@ -95,6 +98,10 @@ class Page:
         self._panels.js_on_change("data", CustomJS(code="hybridsched.paint(cb_obj)"))
         connect = CustomJS(args={"panels": self._panels}, code="hybridsched.connect(panels)")
         document.js_on_event(DocumentReady, connect)
+        document.js_on_event(ConnectionLost, CustomJS(code="hybridsched.awaitService()"))
+        # Bokeh (from 3.8) would try again with a session that a restarted service cannot know.
+        if hasattr(document, "config"):
+            document.config.reconnect_session = False
         document.on_event(DocumentReady, lambda _: document.add_next_tick_callback(self._refresh))
         document.add_periodic_callback(self._refresh, int(REFRESH_S * 1000))
         document.title, document.theme = f"Dask: {self.title}", BOKEH_THEME

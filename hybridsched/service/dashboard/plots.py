@@ -14,7 +14,7 @@ from bokeh.plotting import figure
 
 _INK, _RULE = "#444444", "#cccccc"
 _SECONDS = """
-const [scale, unit] = tick >= 1 || tick <= 0 ? [1, "s"] : tick >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"]
+const [scale, unit] = tick >= 1 || tick <= 0 ? [1, "s"] : tick >= 1e-3 ? [1e3, "ms"] : [1e6, "us"]
 return `${+(tick * scale).toPrecision(6)} ${unit}`
 """
 

@@ -43,7 +43,7 @@ def bars_of(events: Sequence[EventInfo], devices: Sequence[str]) -> Bars:
     rows = [(x, lane) for x in active[:_MOST_DEVICES] for lane in _LANES if (x, lane) in lanes]
     shown = sum(len(lanes[row]) for row in rows)
     end_s = max((event.end_s for event in events), default=0.0)
-    bin_s = end_s * len(rows) / _MOST_BARS if shown > _MOST_BARS else 0.0
+    bin_s = end_s / (_MOST_BARS // len(rows)) if shown > _MOST_BARS else 0.0
     bars = [
         _bar(number, group)
         for number, row in enumerate(rows)
@@ -72,7 +72,7 @@ class TimelinePlot:
         self.plot = plot = plots.new_plot(
             160,
             "xpan,xbox_zoom,xwheel_zoom,reset",
-            x_range=DataRange1d(range_padding=0.01),
+            x_range=DataRange1d(start=0, range_padding=0.02),
             y_range=FactorRange(factors=[""], group_padding=0.5),
         )
         bars = plot.hbar(

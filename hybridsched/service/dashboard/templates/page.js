@@ -10,6 +10,18 @@ const hybridsched = {
     document.body.classList.add("live")
   },
 
+  // The first pause is for browsers that close the socket when the user follows a link.
+  awaitService() {
+    document.body.classList.remove("live")
+    const ask = async () => {
+      document.getElementById("lost").hidden = false
+      const answer = await fetch("health").catch(() => null)
+      if (answer?.ok) location.reload()
+      else setTimeout(ask, 1000)
+    }
+    setTimeout(ask, 1000)
+  },
+
   paint(panels) {
     for (const [id, [html]] of Object.entries(panels.data)) {
       if (this.painted[id] === html) continue
