@@ -99,9 +99,7 @@ class Page:
         connect = CustomJS(args={"panels": self._panels}, code="hybridsched.connect(panels)")
         document.js_on_event(DocumentReady, connect)
         document.js_on_event(ConnectionLost, CustomJS(code="hybridsched.awaitService()"))
-        # Bokeh (from 3.8) would try again with a session that a restarted service cannot know.
-        if hasattr(document, "config"):
-            document.config.reconnect_session = False
+        document.config.reconnect_session = False  # a restarted service cannot know the session
         document.on_event(DocumentReady, lambda _: document.add_next_tick_callback(self._refresh))
         document.add_periodic_callback(self._refresh, int(REFRESH_S * 1000))
         document.title, document.theme = f"Dask: {self.title}", BOKEH_THEME
