@@ -27,6 +27,7 @@ from benchmarks import (
     predictions,
     routing,
     scaling,
+    service,
     spilling,
     streaming,
 )
@@ -46,6 +47,8 @@ BENCHMARKS = {
         *(graphs.graphs, clusters.cluster_jobs, clusters.handover),
         *(spilling.spilling, scaling.scaling, scaling.graph_time, scaling.many_slices),
         scaling.graph_memory,
+        *(service.service_latency, service.service_throughput, service.service_wait),
+        *(service.service_memory, service.service_upload),
     )
 }
 LINE = "{:<40} {:>9} {:>9} {:>9} {:>7} {:<10} {}"

@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -75,10 +75,30 @@ class Served:
         self.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            error.add_note(f"The service's errors:\n{self.errors.read_text()[-3000:]}")
         for connection in self._connections:
             connection.close()
         self.stop()
+
+
+@contextlib.contextmanager
+def joined(service: Served) -> Iterator["subprocess.Popen[str]"]:
+    """`hybridsched worker`, with one CPU worker."""
+    command = [*COMMAND, "worker", service.scheduler, "--cpu-workers", "1", "--gpus", "0", "--json"]
+    if service.ca:
+        command += ["--credentials", str(service.state / "credentials" / "worker")]
+    with service.errors.open("a") as errors:
+        options: Any = {"stdout": subprocess.PIPE, "stderr": errors, "env": service.environment}
+        process = subprocess.Popen(command, text=True, **options)
+    try:
+        read_json(process)
+        yield process
+        assert process.poll() is None, "the joined worker gave up"
+    finally:
+        process.terminate()
+        process.wait(60)
 
 
 def read_json(process: "subprocess.Popen[str]") -> Any:

@@ -18,7 +18,7 @@ class Service(Served):
             answer = pool.request(
                 method, self.url + path, body=body, headers=token | dict(headers), **options
             )
-        if answer.headers.get("Content-Type") == "application/json":
+        if answer.headers.get("Content-Type", "").startswith("application/json"):
             answer.said = json.loads(answer.data or "null")
         return answer
 

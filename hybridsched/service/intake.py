@@ -90,6 +90,7 @@ class Intake:
             self._jobs.announce(info)
             return info
         found = known.survey if known else await self._inspect(info.id, choices, received)
+        plant.state.check_room(sum(found.result_bytes))
         await self._check_devices(found)
         entry = Entry(info, Request(kind=kind, choices=choices, survey=found))
         entry.project(plant)

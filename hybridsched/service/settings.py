@@ -13,8 +13,13 @@ from hybridsched.runtime import configuration
 from hybridsched.runtime.hardware import host_memory
 
 
-def _listed(value: Any) -> Any:
-    return value.split(os.pathsep) if isinstance(value, str) else value
+def _listed(separator: str) -> BeforeValidator:
+    def split(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return [each.strip() for each in value.split(separator) if each.strip()]
+
+    return BeforeValidator(split)
 
 
 def _default_state() -> Path:
@@ -41,8 +46,8 @@ class Settings(BaseModel):
     profiles: Folder | None = None
     credentials: Folder | None = None
     trusted_network: bool = False
-    allowed_hosts: Annotated[list[str], BeforeValidator(_listed)] = []
-    roots: Annotated[list[Folder], BeforeValidator(_listed)] = []
+    allowed_hosts: Annotated[list[str], _listed(",")] = []
+    roots: Annotated[list[Folder], _listed(os.pathsep)] = []
     memory: Bytes = Field(default_factory=lambda: host_memory()[0] // 2)
     retention: Annotated[Seconds, Field(gt=0)] = 30 * 86400
     in_server: Annotated[Seconds, Field(ge=0, le=1)] = 0.01

@@ -88,8 +88,8 @@ class State:
     def check_room(self, nbytes: int) -> None:
         if nbytes + _RESERVE_BYTES > (free := self.free_bytes()):
             raise StorageError(
-                f"the service's disk is full: it has {format_bytes(free)} free and needs "
-                f"{format_bytes(nbytes + _RESERVE_BYTES)}; delete jobs that have ended"
+                f"the service's disk is too full: the job needs "
+                f"{format_bytes(nbytes + _RESERVE_BYTES)} and {format_bytes(free)} is free"
             )
 
     def tidy(self, job: str, info: JobInfo | None) -> None:

@@ -1,0 +1,195 @@
+"""Kills, a full disk and a lost GPU, on real services."""
+
+import json
+import os
+import resource
+import signal
+import sqlite3
+import subprocess
+import sys
+
+import cloudpickle
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, WorkerPlugin
+from references import assert_close, random
+from serving import long_work, serving
+from waiting import until
+
+import hybridsched as hs
+from benchmarks import faults
+
+ONE_CPU = "--cpu-workers", "1", "--gpus", "0"
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def saved_tasks(service, job):
+    return len(list(service.state.glob(f"jobs/{job.id}/tasks/*.npy")))
+
+
+def test_random_kills():
+    summary = faults.run(jobs=24, clients=8, kills=4, seed=1, extent=300)
+    assert summary["kills"] == {"worker": 2, "server": 1, "joined worker": 1}
+
+
+def test_a_sliced_job_keeps_its_slices_through_every_kind_of_end(tmp_path):
+    arguments, expected = long_work(12)
+    with serving(tmp_path, *ONE_CPU) as service:
+        connection = service.connect()
+        job = connection.submit(*arguments, optimize="greedy")
+        until(lambda: saved_tasks(service, job) >= 1, 60)
+        service.workers()[0].kill()
+        for number, saved in ((signal.SIGKILL, 2), (signal.SIGTERM, 3)):
+            until(lambda saved=saved: saved_tasks(service, job) >= saved, 60)
+            family = service.family()
+            assert service.stop(number) == (0 if number == signal.SIGTERM else -number)
+            assert not psutil.wait_procs(family, 20)[1]
+            service.start(waits=False)
+        assert_close(job.result(120), expected)
+        info, tasks = job.info(), job.report().tasks
+        assert info["starts"] == 3 and 3 <= info["restored_tasks"] < len(tasks)
+        ran = {event.name for event in job.timeline().events}
+        assert len(ran) <= len(tasks) - info["restored_tasks"] + 2  # and the sums
+
+
+class Poison(WorkerPlugin):
+    """Stands for a kernel that crashes: here, that of any sum over slices."""
+
+    def transition(self, key, start, finish, **_):
+        if finish == "executing" and key[0].startswith("contract-slices"):
+            os._exit(1)
+
+
+def test_a_task_that_kills_every_worker_fails_only_its_job(tmp_path):
+    a = random(500, 500)
+    with serving(tmp_path, "--cpu-workers", "2", "--gpus", "0") as service:
+        with Client(service.scheduler) as client:
+            client.register_plugin(Poison())
+        connection = service.connect()
+        poisoned, others = connection.submit(*long_work(3)[0]), []
+        while not poisoned.wait(0.3):
+            others.append(connection.submit("ab,bc->ac", a, a))
+        with pytest.raises(hs.ClusterError, match="failed 5 times: its worker left"):
+            poisoned.result()
+        assert others
+        for job in others:
+            assert_close(job.result(60), a @ a)
+
+
+def test_a_job_that_has_killed_the_server_too_often_fails(tmp_path):
+    with serving(tmp_path, "--cpu-workers", "0", "--gpus", "0") as service:
+        jobs = [service.connect().submit("a->", np.ones(3)) for _ in range(2)]
+        assert jobs[0].info()["waits_for"] == "a worker"
+        service.stop(signal.SIGKILL)
+        with sqlite3.connect(service.state / "jobs.sqlite") as database:
+            database.execute("UPDATE jobs SET strikes = 10 WHERE id = ?", [jobs[0].id])
+        service.start()
+        with pytest.raises(hs.ClusterError, match="died 10 times"):
+            jobs[0].result(30)
+        assert jobs[1].status == "queued"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (folder := tmp_path / "state").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", folder]
+    if os.geteuid() or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("a small file system cannot be mounted here")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def fill(folder):
+    with pytest.raises(OSError, match="No space"), (folder / "filler").open("ab", 0) as filler:
+        while True:
+            filler.write(bytes(4096))
+
+
+def test_a_full_disk_refuses_and_fails_clearly_and_loses_nothing(tmp_path, small_disk):
+    a, (arguments, _) = random(1000), long_work(4)
+    with serving(tmp_path, *ONE_CPU) as service:
+        connection = service.connect()
+        kept, spare = (connection.submit("a,b->ab", a, a) for _ in range(2))
+        assert kept.wait(60) and spare.wait(60)
+        doomed = connection.submit(arguments[0].replace("->", ",x,y->xy"), *arguments[1:], a, a)
+        fill(small_disk)
+        with pytest.raises(hs.ClusterError, match="disk is too full"):
+            connection.submit("a->", a)
+        with pytest.raises(hs.HybridschedError, match=r"No space|disk"):
+            doomed.result(90)
+        assert_close(kept.result(), np.outer(a, a))
+        fill(small_disk)
+        spare.delete()
+        (small_disk / "filler").unlink()
+        assert_close(connection.submit("a->", a).result(), a.sum())
+        service.stop(signal.SIGKILL)
+        service.start()
+        assert [job.status for job in connection.jobs()] == ["finished", "failed", "finished"]
+
+
+def test_an_end_that_cannot_be_recorded_is_recorded_later(tmp_path):
+    with serving(tmp_path, *ONE_CPU) as service:
+        connection, server = service.connect(), psutil.Process(service.process.pid)
+        job = connection.submit(*long_work(100)[0])
+        until(lambda: job.info()["left_s"])
+        limits = server.rlimit(resource.RLIMIT_FSIZE)
+        server.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+        with pytest.raises(hs.ClusterError, match="cannot be written"):
+            connection.submit("a->", np.ones(3))
+        job.cancel()
+        assert [each.status for each in connection.jobs()] == ["cancelled"]
+        assert json.loads(service.http("GET", "/health").data) == {"status": "degraded"}
+        server.rlimit(resource.RLIMIT_FSIZE, limits)
+        until(lambda: service.http("GET", "/health").said == {"status": "ok"})
+        with sqlite3.connect(service.state / "jobs.sqlite") as database:
+            assert database.execute("SELECT status FROM jobs").fetchall() == [("cancelled",)]
+
+
+def test_a_client_gives_up_on_a_service_that_stays_away(tmp_path):
+    with serving(tmp_path, "--cpu-workers", "0", "--gpus", "0") as service:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("hybridsched.remote.link._PATIENCE_S", 0.5)
+            job = service.connect().submit("a->", np.ones(3))
+        service.stop(signal.SIGKILL)
+        assert not job.wait(0.1)
+        with pytest.raises(hs.ClusterError, match=r"has not answered for 0\.5 s.*go on"):
+            job.result()
+        with pytest.raises(hs.ClusterError, match="no service answers"):
+            service.connect()
+
+
+def lose_context():
+    import cupy
+
+    cupy.RawKernel('extern "C" __global__ void end() { asm("trap;"); }', "end")((1,), (1,), ())
+
+
+@pytest.mark.gpu
+def test_a_lost_gpu_context_costs_only_its_tasks(tmp_path):
+    arguments, expected = long_work(10_000)
+    with serving(tmp_path, "--cpu-workers", "0", "--gpus", "1") as service:
+        job, (worker,) = service.connect().submit(*arguments), service.workers()
+        until(lambda: job.progress > 0, 120)
+        with Client(service.scheduler) as client:
+            client.run(lose_context, on_error="ignore")
+        assert job.status == "running"
+        assert_close(job.result(150), expected)
+        assert not worker.is_running()
+        assert "has lost its GPU context" in service.errors.read_text()
+
+
+@pytest.mark.gpu
+def test_cancelling_frees_the_gpu(tmp_path):
+    def used_bytes():
+        import cupy
+
+        return cupy.get_default_memory_pool().used_bytes()
+
+    with serving(tmp_path, "--cpu-workers", "0", "--gpus", "1") as service:
+        job = service.connect().submit(*long_work(100_000)[0])
+        with Client(service.scheduler) as client:
+            until(lambda: max(client.run(used_bytes).values()) > 2**30, 120)
+            job.cancel()
+            until(lambda: max(client.run(used_bytes).values()) < 2**27)
