@@ -1,13 +1,13 @@
 """Real services for tests."""
 
 import contextlib
+import functools
 import json
 
 import urllib3
 
+import hybridsched as hs
 from benchmarks.served import Served, clique
-
-MULTIPLY_ADDS_PER_S = 1e10
 
 
 class Service(Served):
@@ -34,6 +34,15 @@ def serving(folder, *flags, tokens=False, **settings):
     assert "Traceback" not in service.errors.read_text(), service.errors.read_text()
 
 
-def long_work(seconds, seed=0):
-    """The arguments of a sliced contraction that takes a core about so long, and its value."""
-    return clique(4, round((seconds * MULTIPLY_ADDS_PER_S) ** 0.25), seed)
+def long_work(seconds, seed=0, device="cpu"):
+    """The arguments of a contraction that takes the device at least about so long, and its value.
+
+    From five seconds on it is sliced.
+    """
+    return clique(4, round((seconds * _multiply_adds_per_s(device)) ** 0.25), seed)
+
+
+@functools.cache
+def _multiply_adds_per_s(device):
+    side = 2000 if device == "cpu" else 16_000
+    return side**3 / hs.plan("ab,bc->ac", *[(side, side)] * 2, device=device).predicted_s

@@ -94,7 +94,7 @@ class TestWithoutTokens:
 
     def test_every_page_shows_a_running_job(self, browser, service, request):
         browser.open(f"{service.url}/devices")
-        job = service.connect().submit(*long_work(60)[0], name=NAME, memory_limit="100MB")
+        job = service.connect().submit(*long_work(35)[0], name=NAME, memory_limit="100MB")
         request.addfinalizer(job.cancel)
         until(lambda: job.progress and {x.device for x in done(job)} == {*DEVICES}, 120)
         until(lambda: max(browser.drawn("utilisation", "busy"), default=0) > 0.05)

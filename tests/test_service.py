@@ -149,7 +149,7 @@ def test_one_key_makes_one_job(connection):
 
 
 def test_a_brief_job_passes_a_long_one_and_cancelling_frees_the_worker(connection, service, device):
-    long = connection.submit(*long_work(300 if device == "cpu" else 30_000)[0], device=device)
+    long = connection.submit(*long_work(100, device=device)[0], device=device)
     until(lambda: long.info()["left_s"] is not None)
     a = random(400, 400)
     brief = connection.submit("ab,bc->ac", a, a, device=device)

@@ -1,5 +1,6 @@
 """Kills, a full disk and a lost GPU, on real services."""
 
+import contextlib
 import json
 import os
 import resource
@@ -29,13 +30,18 @@ def saved_tasks(service, job):
     return len(list(service.state.glob(f"jobs/{job.id}/tasks/*.npy")))
 
 
+def stored(service, column):
+    with contextlib.closing(sqlite3.connect(service.state / "jobs.sqlite")) as database:
+        return [each for (each,) in database.execute(f"SELECT {column} FROM jobs ORDER BY id")]
+
+
 def test_random_kills():
     summary = faults.run(jobs=24, clients=8, kills=4, seed=1, extent=300)
     assert summary["kills"] == {"worker": 2, "server": 1, "joined worker": 1}
 
 
 def test_a_sliced_job_keeps_its_slices_through_every_kind_of_end(tmp_path):
-    arguments, expected = long_work(12)
+    arguments, expected = long_work(8)
     with serving(tmp_path, *ONE_CPU) as service:
         connection = service.connect()
         job = connection.submit(*arguments, optimize="greedy")
@@ -46,12 +52,24 @@ def test_a_sliced_job_keeps_its_slices_through_every_kind_of_end(tmp_path):
             family = service.family()
             assert service.stop(number) == (0 if number == signal.SIGTERM else -number)
             assert not psutil.wait_procs(family, 20)[1]
+            assert number == signal.SIGKILL or json.loads(*stored(service, "info"))["progress"] > 0
             service.start(waits=False)
         assert_close(job.result(120), expected)
         info, tasks = job.info(), job.report().tasks
         assert info["starts"] == 3 and 3 <= info["restored_tasks"] < len(tasks)
         ran = {event.name for event in job.timeline().events}
         assert len(ran) <= len(tasks) - info["restored_tasks"] + 2  # and the sums
+
+
+def test_a_worker_killed_before_it_has_joined_is_started_again(tmp_path):
+    with serving(tmp_path, *ONE_CPU, in_server=0) as service:
+        connection = service.connect()
+        service.stop(signal.SIGKILL)
+        service.start(waits=False)
+        until(service.workers)
+        service.workers()[0].kill()
+        assert connection.submit("a->", np.ones(3)).result(60) == 3
+        assert service.process.poll() is None
 
 
 class Poison(WorkerPlugin):
@@ -68,7 +86,7 @@ def test_a_task_that_kills_every_worker_fails_only_its_job(tmp_path):
         with Client(service.scheduler) as client:
             client.register_plugin(Poison())
         connection = service.connect()
-        poisoned, others = connection.submit(*long_work(3)[0]), []
+        poisoned, others = connection.submit(*long_work(5)[0]), []
         while not poisoned.wait(0.3):
             others.append(connection.submit("ab,bc->ac", a, a))
         with pytest.raises(hs.ClusterError, match="failed 5 times: its worker left"):
@@ -124,6 +142,7 @@ def test_a_full_disk_refuses_and_fails_clearly_and_loses_nothing(tmp_path, small
         spare.delete()
         (small_disk / "filler").unlink()
         assert_close(connection.submit("a->", a).result(), a.sum())
+        until(lambda: "failed" in stored(service, "status"))
         service.stop(signal.SIGKILL)
         service.start()
         assert [job.status for job in connection.jobs()] == ["finished", "failed", "finished"]
@@ -143,8 +162,7 @@ def test_an_end_that_cannot_be_recorded_is_recorded_later(tmp_path):
         assert json.loads(service.http("GET", "/health").data) == {"status": "degraded"}
         server.rlimit(resource.RLIMIT_FSIZE, limits)
         until(lambda: service.http("GET", "/health").said == {"status": "ok"})
-        with sqlite3.connect(service.state / "jobs.sqlite") as database:
-            assert database.execute("SELECT status FROM jobs").fetchall() == [("cancelled",)]
+        assert stored(service, "status") == ["cancelled"]
 
 
 def test_a_client_gives_up_on_a_service_that_stays_away(tmp_path):
@@ -168,7 +186,7 @@ def lose_context():
 
 @pytest.mark.gpu
 def test_a_lost_gpu_context_costs_only_its_tasks(tmp_path):
-    arguments, expected = long_work(10_000)
+    arguments, expected = long_work(10, device="gpu")
     with serving(tmp_path, "--cpu-workers", "0", "--gpus", "1") as service:
         job, (worker,) = service.connect().submit(*arguments), service.workers()
         until(lambda: job.progress > 0, 120)
@@ -188,7 +206,7 @@ def test_cancelling_frees_the_gpu(tmp_path):
         return cupy.get_default_memory_pool().used_bytes()
 
     with serving(tmp_path, "--cpu-workers", "0", "--gpus", "1") as service:
-        job = service.connect().submit(*long_work(100_000)[0])
+        job = service.connect().submit(*long_work(100, device="gpu")[0])
         with Client(service.scheduler) as client:
             until(lambda: max(client.run(used_bytes).values()) > 2**30, 120)
             job.cancel()

@@ -11,10 +11,11 @@ import zipfile
 import numpy as np
 import pytest
 from references import assert_close, random
-from serving import long_work, serving
+from serving import serving
 from waiting import until
 
 import hybridsched as hs
+from benchmarks.served import clique
 
 JOBS = "/api/v1/jobs"
 DOT = json.dumps({"equation": "a,a->", "tensors": [[1, 2], [3, 4]]})
@@ -82,7 +83,7 @@ def test_a_repeat_is_told_from_a_new_job(service):
 
 
 def test_progress_can_be_followed(service):
-    job = service.connect().submit(*long_work(2)[0])
+    job = service.connect().submit(*clique(5, 100)[0])
     text = service.http("GET", f"{JOBS}/{job.id}/events").data.decode()
     events = [json.loads(each.removeprefix("data: ")) for each in text.split("\n\n") if each]
     assert (events[0]["status"], events[-1]["status"]) == ("running", "finished")

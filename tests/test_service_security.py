@@ -67,7 +67,7 @@ def test_without_a_valid_token_every_route_but_health_refuses(service):
             status = service.http(method, path, headers=headers).status
             assert status == (200 if path == "/health" else 401), (method, path)
     for path in PAGES[-5:]:
-        assert service.http("GET", path, user="bob").status == 200
+        assert service.http("GET", path, user="root").status == 200
     assert service.http("GET", f"/jobs?token={wrong}").status == 401
     assert service.connect("alice").job(job).result() == 2
 
@@ -79,6 +79,20 @@ def test_sockets_need_a_token_too(service):
         assert socket_status(service, path, {"Authorization": "Bearer hs_"}) == 401
         assert socket_status(service, path, valid | {"Origin": "https://other.test"}) == 403
     assert socket_status(service, "/eventstream", valid) == 101
+
+
+def test_logs_errors_and_benchmarks_are_for_administrators(service):
+    for path in ("/info/main/logs.html", "/exceptions", "/individual-exceptions", "/hardware"):
+        assert service.http("GET", path, user="bob").status == 403
+    assert service.http("GET", "/exceptions", user="root").status == 200
+    assert service.http("GET", "/metrics", user="bob").status == 200
+
+
+def test_a_socket_without_a_session_is_closed_quietly(service):
+    valid = {"Authorization": f"Bearer {service.tokens['alice']}"}
+    assert socket_status(service, "/status/ws", valid) == 101
+    assert service.http("GET", "/health").status == 200
+    assert "Traceback" not in service.errors.read_text()
 
 
 def test_no_page_leads_to_other_ports(service):
@@ -139,7 +153,19 @@ def test_tokens_are_added_and_revoked_while_it_runs(service):
     service.secure("--user", "carol")
     carol = service.connect("carol")
     assert (carol.info()["user"], carol.info()["is_admin"]) == ("carol", False)
-    service.secure("--revoke", "carol")
+
+    async def revoke_and_listen():
+        url, token = service.url.replace("https", "wss"), service.tokens["carol"]
+        headers = {"Authorization": f"Bearer {token}"}
+        page = await websocket_connect(
+            HTTPRequest(f"{url}/eventstream", headers=headers, ca_certs=service.ca)
+        )
+        service.secure("--revoke", "carol")
+        async with asyncio.timeout(10):
+            while await page.read_message() is not None:
+                pass
+
+    asyncio.run(revoke_and_listen())
     with pytest.raises(hs.AccessError, match="token"):
         carol.jobs()
     assert service.connect("bob").info()["user"] == "bob"

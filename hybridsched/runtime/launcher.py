@@ -22,6 +22,7 @@ from hybridsched.runtime.worker_profiles import WorkerSpec, choose_gpus, lay_out
 
 _START_S, _STOP_S = 300.0, 15.0  # a worker waits 10 s for functions that save their work
 _LONGEST_PAUSE_S = 15.0
+_MOST_EARLY_KILLS = 5
 
 _log = logging.getLogger("hybridsched")
 
@@ -93,7 +94,8 @@ class Workers:
         specs = [dataclasses.replace(spec, name=prefix + spec.name) for spec in self.specs]
         with ThreadPoolExecutor(len(specs)) as readers:
             try:
-                answers = readers.map(_first_line, list(map(self._spawn, specs)), timeout=_START_S)
+                processes = list(map(self._spawn, specs))
+                answers = readers.map(self._first_answer, specs, processes, timeout=_START_S)
                 self._joined_specs = [x for x in specs if self._joined(x, next(answers))]
             except BaseException as error:
                 self.stop(0.0)
@@ -130,6 +132,15 @@ class Workers:
             process.wait()
         if self._scratch is not None:
             self._scratch.cleanup()
+
+    def _first_answer(self, spec: WorkerSpec, process: "subprocess.Popen[bytes]") -> str:
+        """A service outlives the killing of a worker, also of one that has not joined yet."""
+        for _ in range(_MOST_EARLY_KILLS if self._orders["for_service"] else 0):
+            if (answer := _first_line(process)) or process.wait() >= 0:
+                return answer
+            _dismiss(process)
+            process = self._spawn(spec)
+        return _first_line(process)
 
     def _keep(self, spec: WorkerSpec, patience_s: float) -> None:
         process, answer, pause_s, deadline = self._processes[spec.name], "ready", 0.0, math.inf

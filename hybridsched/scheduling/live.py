@@ -73,7 +73,7 @@ class Router:
     def share_done(self) -> float:
         running = (x.work for x in self.in_flight.copy().values() if not x.work.parts)
         left_s = self._left_s + sum(self._best_s[work.number] for work in running)
-        return min(max(1 - left_s / sum(self._best_s), 0.0), 1.0)
+        return min(max(round(1 - left_s / sum(self._best_s), 12), 0.0), 1.0)  # 0 until a task ends
 
     def is_saved(self, number: int) -> bool:
         """Whether the owner is to save this task's result. Sums of parts never are."""

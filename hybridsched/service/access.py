@@ -3,13 +3,14 @@
 import functools
 import html
 import urllib.parse
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
-from tornado import httputil, routing
+from tornado import httputil, iostream, routing
 
 from hybridsched.errors import AccessError, ClusterError
 from hybridsched.runtime.configuration import is_loopback
@@ -21,6 +22,8 @@ from hybridsched.service.tokens import Tokens
 
 _VIEWER, _USER, _COOKIE = "X-Hybridsched-Viewer", "X-Hybridsched-User", "hybridsched-token"
 _FORM_BYTES = 4096
+_ADMIN_PAGES = ("/info", "/exceptions", "/individual-exceptions", "/hardware")
+"""Of Dask's: they show all users' errors and the logs, or run benchmarks on every worker."""
 _NO_TOKEN = (
     "this service needs a valid token; its operator makes one with `hybridsched credentials`"
 )
@@ -45,6 +48,7 @@ class Gate(routing.Router):
         self._pages, self._tokens = pages, tokens
         self._allowed_hosts = {host.lower() for host in settings.allowed_hosts}
         self._takes_any_host = tokens is not None or not is_loopback(settings.host)
+        self._holders = weakref.WeakKeyDictionary[iostream.IOStream, tuple[str, Viewer]]()
         self.api: ASGIApp | None = None
         """None while the service starts or stops."""
 
@@ -71,6 +75,15 @@ class Gate(routing.Router):
         request.connection.set_max_body_size(_FORM_BYTES)  # type: ignore[union-attr]
         return self._pages.find_handler(request)
 
+    async def expel(self) -> None:
+        """Close the sockets, open pages' among them, whose token has been revoked."""
+        if self._tokens is None:
+            return
+        viewers = {token: self._tokens.viewer(token) for token, _ in set(self._holders.values())}
+        for stream, (token, viewer) in list(self._holders.items()):
+            if viewers[token] != viewer:
+                stream.close()
+
     def _viewer(self, request: httputil.HTTPServerRequest) -> Viewer | None:
         if self._tokens is None:
             name = urllib.parse.unquote(request.headers.get(_USER, ""))[:100]
@@ -78,7 +91,9 @@ class Gate(routing.Router):
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             token = httputil.parse_cookie(request.headers.get("Cookie", "")).get(_COOKIE, "")
-        return self._tokens.viewer(token)
+        if viewer := self._tokens.viewer(token):
+            self._holders[request.connection.stream] = token, viewer  # type: ignore[union-attr]
+        return viewer
 
     def _stopped(
         self, request: httputil.HTTPServerRequest, viewer: Viewer | None, is_api: bool
@@ -95,7 +110,9 @@ class Gate(routing.Router):
             target = f"{request.path}?{rest}".removesuffix("?")
             return _welcome(self._tokens, dict(query).get("token", ""), target)
         if viewer is not None:
-            return None
+            if viewer.is_admin or not request.path.startswith(_ADMIN_PAGES):
+                return None
+            return refusal(403, problem_of(AccessError("this page is for administrators")))
         if not is_api and "text/html" in request.headers.get("Accept", ""):
             return _login_page(request.uri or "/")
         return refusal(401, problem_of(AccessError(_NO_TOKEN)), {"WWW-Authenticate": "Bearer"})

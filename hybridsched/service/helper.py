@@ -57,9 +57,12 @@ def main() -> None:
     threading.Thread(target=_watch_server, args=(os.getppid(),), daemon=True).start()
     while head := sys.stdin.buffer.read(LENGTH.size):
         answer = _answer(sys.stdin.buffer.read(LENGTH.unpack(head)[0]))
-        answers.write(LENGTH.pack(len(answer)))
-        answers.write(answer)
-        answers.flush()
+        try:
+            answers.write(LENGTH.pack(len(answer)))
+            answers.write(answer)
+            answers.flush()
+        except BrokenPipeError:  # the server was killed
+            os._exit(0)
         del answer
 
 

@@ -188,10 +188,11 @@ class Jobs:
             elif work.cancel() and not entry.is_kept:
                 await self._end(entry, "cancelled", await self._remains(entry))
             await asyncio.gather(work, return_exceptions=True)
+            last = self._view(entry)  # a stopped run has no progress
             await run.stop()
             if not entry.ended.done():
                 with contextlib.suppress(StorageError):
-                    await self._state.note(self._view(entry), 0)
+                    await self._state.note(last, 0)
         finally:
             self._admission.remove(entry.claim)
             self.admit()

@@ -91,7 +91,8 @@ async def _run(settings: Settings, workers: Workers, tell: Callable[[Started], N
                 await asyncio.to_thread(host.call_roll)
                 jobs.admit()
 
-        for action, pause_s in ((call_roll, _ROLL_S), (jobs.tend, _TEND_S)):
+        chores = {call_roll: _ROLL_S, jobs.tend: _TEND_S, scheduler.gate.expel: _TEND_S}
+        for action, pause_s in chores.items():
             stack.callback(asyncio.create_task(_repeat(action, pause_s)).cancel)
         names = await joining
         await call_roll()

@@ -1,7 +1,9 @@
 """Our pages in Dask's dashboard."""
 
+import logging
 from typing import TYPE_CHECKING
 
+from bokeh.protocol.exceptions import ProtocolError
 from distributed import Scheduler
 from distributed.dashboard.core import BokehApplication
 from distributed.dashboard.scheduler import template_variables
@@ -34,3 +36,10 @@ def install(scheduler: Scheduler, jobs: "Jobs") -> None:
     scheduler.http_application.add_application(application)
     application.initialize(IOLoop.current())
     application.start()
+    logging.getLogger("tornado.application").addFilter(_is_news)
+    logging.getLogger("bokeh.server.views.ws").setLevel(logging.CRITICAL)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Pages left open from before a restart ask for their sessions, and are refused."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ProtocolError))
