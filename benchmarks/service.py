@@ -9,9 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from logging import CRITICAL
 from pathlib import Path
 from typing import Any
 
+import dask.config
 import numpy as np
 import psutil
 from distributed import Client, LocalCluster
@@ -28,7 +30,7 @@ SECOND, MEGABYTE = Timed(1, 1, 1), Timed(10**6, 10**6, 1)
 
 def service_latency() -> Iterator[Row]:
     """Dask's task does nothing, and is not written to a disk."""
-    with _bare(1) as client:
+    with _bare(1, 1) as client:
         theirs = measure(lambda: client.submit(int, pure=False).result(), _is_zero, 2.0)
     a, b = random(SIDE, SIDE), random(SIDE, SIDE)
     for case, settings, user in (
@@ -43,13 +45,17 @@ def service_latency() -> Iterator[Row]:
 
 
 def service_throughput() -> Iterator[Row]:
-    """Each client waits for its result before its next job. Dask gets all its tasks at once."""
-    rates = {workers: _bare_rate(workers) for workers in (1, 2, 4)}
+    """Each client waits for its result before its next job. Dask gets all its tasks at once.
+
+    Dask's queue at the scheduler is off, which makes it several times faster at empty tasks.
+    """
+    with dask.config.set({"distributed.scheduler.worker-saturation": "inf"}):
+        rates = {f"{x}x{y}": _bare_rate(x, y) for x, y in ((2, 4), (4, 4), (8, 1), (8, 4))}
     theirs = Timed(*[1 / max(rates.values())] * 2, BARE_TASKS)
     for case, settings in (("small jobs", {}), ("forced through workers", ON_WORKERS)):
         with _service(settings) as service, _crowd() as crowd:
             first, rate = (crowd(service.url, None, seconds) for seconds in (1.0, RUSH_S))
-        notes = {"jobs_per_s": rate, "dask_tasks_per_s_by_workers": rates}
+        notes = {"jobs_per_s": rate, "dask_tasks_per_s_by_workers_and_threads": rates}
         ours = Timed(1 / first, 1 / rate, round(rate * RUSH_S))
         yield Row(f"{case}, {CLIENTS} clients", ours, "bare Dask", theirs, Target(0.2, 0.6), notes)
 
@@ -123,14 +129,15 @@ def _service(settings: dict[str, Any], user: str | None = None) -> Iterator[Serv
 
 
 @contextlib.contextmanager
-def _bare(workers: int) -> Iterator[Client]:
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+def _bare(workers: int, threads: int) -> Iterator[Client]:
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": CRITICAL}
+    options["threads_per_worker"] = threads
     with LocalCluster(n_workers=workers, **options) as cluster, Client(cluster) as client:
         yield client
 
 
-def _bare_rate(workers: int) -> float:
-    with _bare(workers) as client:
+def _bare_rate(workers: int, threads: int) -> float:
+    with _bare(workers, threads) as client:
         run = lambda: client.gather(client.map(int, [0] * BARE_TASKS, pure=False))  # noqa: E731
         timed = measure(run, lambda results: _is_zero(sum(results)), 0, 1, 0)
     return BARE_TASKS / min(timed.first_s, timed.median_s)
