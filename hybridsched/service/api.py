@@ -1,14 +1,16 @@
 """The HTTP API."""
 
 import base64
+import functools
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Header, Query, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, StreamingResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
+from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -34,6 +36,14 @@ _JOBS = "/api/v1/jobs"
 _EVENT_S = 0.5
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _SUBMISSION = {"description": "A network or graph file: .npz, JSON or YAML.", "content": _BINARY}
+_KEY, _KEY_LETTERS = "Idempotency-Key", 600
+_PARAMETERS = [
+    *(
+        {"name": name, "in": "query", "schema": schema}
+        for name, schema in Choices.model_json_schema()["properties"].items()
+    ),
+    {"name": _KEY, "in": "header", "schema": {"type": "string", "maxLength": _KEY_LETTERS}},
+]
 
 
 class Reply(JobInfo):
@@ -79,20 +89,19 @@ def make_app(
         status_code=201,
         response_model=Reply,
         responses={200: {"model": Reply, "description": "The job that the key made before"}},
-        openapi_extra={"requestBody": {"required": True, **_SUBMISSION}},
+        openapi_extra={"parameters": _PARAMETERS, "requestBody": {"required": True, **_SUBMISSION}},
     )
-    async def submit(
-        request: Request,
-        choices: Annotated[Choices, Query()],
-        idempotency_key: Annotated[str | None, Header(min_length=1, max_length=600)] = None,
-    ) -> Response:
+    async def submit(request: Request) -> Response:
         """The job is on the disk when this answers. A repeat with the same key makes no second."""
+        choices, key = _choices(request["query_string"]), request.headers.get(_KEY)
+        if key is not None and not 0 < len(key) <= _KEY_LETTERS:
+            raise InputError(f"{_KEY} must have 1 to {_KEY_LETTERS} letters")
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise InputError("send the file itself as the body, as `curl --data-binary @FILE` does")
         length = request.headers.get("content-length", "")
         nbytes = int(length) if length.isdecimal() and len(length) < 30 else None
         info, is_new = await intake.submit(
-            request["viewer"], choices, request.stream(), nbytes, idempotency_key
+            request["viewer"], choices, request.stream(), nbytes, key
         )
         return reply(info, choices.values, 201 if is_new else 200)
 
@@ -183,6 +192,15 @@ def make_app(
     schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     schema["security"] = [{"token": []}, {}]
     return app
+
+
+@functools.lru_cache(maxsize=64)
+def _choices(query: bytes) -> Choices:
+    """FastAPI's own reading would take an eighth of a small job's time."""
+    try:
+        return Choices.model_validate(dict(QueryParams(query)))
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from None
 
 
 def _report_problems(app: FastAPI, private: str) -> None:
