@@ -1,6 +1,7 @@
 """Kills, a full disk and a lost GPU, on real services."""
 
 import contextlib
+import gc
 import json
 import os
 import resource
@@ -20,6 +21,7 @@ from waiting import until
 
 import hybridsched as hs
 from benchmarks import faults
+from hybridsched.backends.host_memory import Lease
 
 ONE_CPU = "--cpu-workers", "1", "--gpus", "0"
 
@@ -198,16 +200,19 @@ def test_a_lost_gpu_context_costs_only_its_tasks(tmp_path):
         assert "has lost its GPU context" in service.errors.read_text()
 
 
-@pytest.mark.gpu
-def test_cancelling_frees_the_gpu(tmp_path):
-    def used_bytes():
+def held_bytes(device):
+    """On a worker."""
+    if device == "gpu":
         import cupy
 
-        return cupy.get_default_memory_pool().used_bytes()
+        return cupy.get_default_memory_pool().total_bytes()
+    return sum(each.block.memory.nbytes for each in gc.get_objects() if type(each) is Lease)
 
-    with serving(tmp_path, "--cpu-workers", "0", "--gpus", "1") as service:
-        job = service.connect().submit(*long_work(100, device="gpu")[0])
-        with Client(service.scheduler) as client:
-            until(lambda: max(client.run(used_bytes).values()) > 2**30, 120)
-            job.cancel()
-            until(lambda: max(client.run(used_bytes).values()) < 2**27)
+
+def test_cancelling_frees_the_memory(tmp_path, device):
+    flags = ONE_CPU if device == "cpu" else ("--cpu-workers", "0", "--gpus", "1")
+    with serving(tmp_path, *flags) as service, Client(service.scheduler) as client:
+        job = service.connect().submit(*long_work(100, device=device)[0])
+        until(lambda: max(client.run(held_bytes, device).values()) > 2**27, 120)
+        job.cancel()
+        until(lambda: max(client.run(held_bytes, device).values()) < 2**25)

@@ -212,6 +212,7 @@ class Sent:
         return Record(replace(schedule, routes=(route,)), {0: end_s - start_s}, Timeline((event,)))
 
 
+@tasks.dropping_locals()
 def run(pickled: Array | SharedArray, monitored: bool, topic: str) -> "Returned":
     """On a worker."""
     start_s, monitor = time.time(), _Monitor(topic)

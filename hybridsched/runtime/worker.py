@@ -7,9 +7,10 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, TextIO
 
-_CLOSE_S, _SAVING_S = 2.0, 10.0
+_CLOSE_S, _SAVING_S, _IDLE_S = 2.0, 10.0, 5.0
 
 _CONFIG = {
     # Shared operands count toward the process's size, and plans keep to their own budget.
@@ -63,6 +64,16 @@ def _leave(scratch: str) -> None:
     os._exit(0)
 
 
+def _when_idle(state: Any, release: Callable[[], None]) -> None:
+    """A service runs for months, and others may want the GPU between its jobs."""
+    while True:
+        before = state.executed_count
+        time.sleep(_IDLE_S)
+        if state.executed_count == before and not state.executing_count:
+            with contextlib.suppress(Exception):  # the next task deals with a lost context
+                release()
+
+
 async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Event) -> None:
     import logging
 
@@ -99,6 +110,9 @@ async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Eve
     )
     with answer:
         print("ready", file=answer)
+    if for_service and name != CPU:
+        release = machine.gpu(name).card.release_idle
+        threading.Thread(target=_when_idle, args=(worker.state, release), daemon=True).start()
     finished = asyncio.ensure_future(worker.finished())
     while not (finished.done() or orphaned.is_set()):
         await asyncio.wait([finished], timeout=0.05)

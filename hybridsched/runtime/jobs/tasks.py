@@ -2,13 +2,16 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import os
 import sys
 import threading
 import time
+import traceback
 import uuid
 import weakref
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +44,20 @@ _lock = threading.Lock()
 _POLL_S = 0.1
 
 
+@contextlib.contextmanager
+def dropping_locals() -> Iterator[None]:
+    """Dask keeps the traceback of a failed or cancelled task, and with it the task's arrays."""
+    try:
+        yield
+    except Exception as error:
+        link: BaseException | None = error
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
+
+
+@dropping_locals()
 def perform(ticket: Ticket, *dependencies: Any) -> Outcome:
     worker = get_worker()
     station, key = _station(worker, ticket), worker.get_current_task()
