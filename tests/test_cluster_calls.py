@@ -1,11 +1,13 @@
 """Functions, and scans of MPS runs, as jobs on real clusters."""
 
 import functools
+import gc
 import os
 import signal
 import sys
 import threading
 import time
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -96,6 +98,22 @@ def test_errors(cluster):
     ):
         with pytest.raises(hs.InputError, match=message):
             cluster.call(*arguments, **keywords)
+
+
+def test_a_failed_function_keeps_no_arrays(cluster):
+    def fail():
+        array = np.ones(1000)
+        sys.modules["hybridsched"].left_behind = weakref.ref(array)
+        raise ValueError("on purpose")
+
+    def is_kept():
+        gc.collect()
+        reference = vars(sys.modules["hybridsched"]).get("left_behind")
+        return reference and reference() is not None
+
+    with pytest.raises(hs.ClusterError, match="on purpose"):
+        cluster.call(fail).result(30)
+    assert set(cluster.client.run(is_kept).values()) == {None, False}
 
 
 def test_a_monitored_function_shows_progress_and_stops(cluster, tmp_path):

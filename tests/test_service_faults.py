@@ -37,16 +37,26 @@ def stored(service, column):
         return [each for (each,) in database.execute(f"SELECT {column} FROM jobs ORDER BY id")]
 
 
+def sliced(connection, tasks):
+    """A job of at least so many tasks, which depends on the workers' speed, and its value."""
+    for step in range(8):
+        arguments, expected = long_work(1.5**step * 2 * tasks)
+        job = connection.submit(*arguments, optimize="greedy")
+        until(lambda job=job: job.info()["predicted_s"], 60)
+        if len(job.report().tasks) >= tasks:
+            return job, expected
+        job.delete()
+    pytest.fail("long work is not cut into tasks")
+
+
 def test_random_kills():
     summary = faults.run(jobs=24, clients=8, kills=4, seed=1, extent=300)
     assert summary["kills"] == {"worker": 2, "server": 1, "joined worker": 1}
 
 
 def test_a_sliced_job_keeps_its_slices_through_every_kind_of_end(tmp_path):
-    arguments, expected = long_work(8)
     with serving(tmp_path, *ONE_CPU) as service:
-        connection = service.connect()
-        job = connection.submit(*arguments, optimize="greedy")
+        job, expected = sliced(service.connect(), 4)
         until(lambda: saved_tasks(service, job) >= 1, 60)
         service.workers()[0].kill()
         for number, saved in ((signal.SIGKILL, 2), (signal.SIGTERM, 3)):
@@ -88,7 +98,7 @@ def test_a_task_that_kills_every_worker_fails_only_its_job(tmp_path):
         with Client(service.scheduler) as client:
             client.register_plugin(Poison())
         connection = service.connect()
-        poisoned, others = connection.submit(*long_work(5)[0]), []
+        poisoned, others = connection.submit(*long_work(20)[0]), []
         while not poisoned.wait(0.3):
             others.append(connection.submit("ab,bc->ac", a, a))
         with pytest.raises(hs.ClusterError, match="failed 5 times: its worker left"):
