@@ -1,7 +1,6 @@
 """Functions, and scans of MPS runs, as jobs on real clusters."""
 
 import functools
-import gc
 import os
 import signal
 import sys
@@ -100,20 +99,17 @@ def test_errors(cluster):
             cluster.call(*arguments, **keywords)
 
 
-def test_a_failed_function_keeps_no_arrays(cluster):
-    def fail():
+def test_a_cancelled_function_keeps_no_arrays(cluster, tmp_path):
+    def work(monitor):
         array = np.ones(1000)
-        sys.modules["hybridsched"].left_behind = weakref.ref(array)
-        raise ValueError("on purpose")
+        weakref.finalize(array, (tmp_path / "freed").touch)
+        while True:
+            monitor(0.5), time.sleep(0.01)
 
-    def is_kept():
-        gc.collect()
-        reference = vars(sys.modules["hybridsched"]).get("left_behind")
-        return reference and reference() is not None
-
-    with pytest.raises(hs.ClusterError, match="on purpose"):
-        cluster.call(fail).result(30)
-    assert set(cluster.client.run(is_kept).values()) == {None, False}
+    job = cluster.call(work, monitored=True)
+    until(lambda: job.progress)
+    job.cancel()
+    until((tmp_path / "freed").exists, 5)
 
 
 def test_a_monitored_function_shows_progress_and_stops(cluster, tmp_path):
