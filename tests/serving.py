@@ -35,7 +35,7 @@ def serving(folder, *flags, tokens=False, **settings):
 
 
 def long_work(seconds, seed=0, device="cpu"):
-    """The arguments of a contraction that takes the device at least about so long, and its value."""
+    """The arguments of a contraction that takes the device about so long, and its value."""
     return clique(4, round((seconds * _multiply_adds_per_s(device)) ** 0.25), seed)
 
 

@@ -9,6 +9,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import numpy as np
@@ -21,6 +22,7 @@ from waiting import until
 
 import hybridsched as hs
 from benchmarks import faults
+from benchmarks.served import clique
 from hybridsched.backends.host_memory import Lease
 
 ONE_CPU = "--cpu-workers", "1", "--gpus", "0"
@@ -177,11 +179,53 @@ def test_an_end_that_cannot_be_recorded_is_recorded_later(tmp_path):
         assert stored(service, "status") == ["cancelled"]
 
 
+SLOW_DISK = """
+import os, sqlite3, time, functools
+
+class Slow(sqlite3.Connection):
+    def commit(self):
+        open(os.environ["COMMITTING"], "w").close()
+        time.sleep(1.5)
+        super().commit()
+
+sqlite3.connect = functools.partial(sqlite3.connect, factory=Slow)
+"""
+
+
+def test_a_stop_while_a_job_is_being_recorded_keeps_its_upload(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("COMMITTING", str(mark := tmp_path / "committing"))
+    a = random(500, 500)
+    with serving(tmp_path, *ONE_CPU) as service, ThreadPoolExecutor(1) as thread:
+        submitted = thread.submit(service.connect().submit, "ab->b", a)
+        until(mark.exists, 60)
+        service.stop()
+        (tmp_path / "sitecustomize.py").unlink()
+        service.start()
+        assert_close(submitted.result().result(60), a.sum(axis=0))
+        waiting = service.connect().submit("a->", a[0], device="gpu")  # its host may rejoin yet
+        assert waiting.info()["waits_for"] == "a GPU worker"
+
+
+def test_long_searches_hold_up_no_submission(tmp_path):
+    ring = [x for i in range(40) for x in (np.ones((2, 2)), [i, (i + 1) % 40])]
+    with serving(tmp_path, "--cpu-workers", "2", "--gpus", "0") as service:
+        connection = service.connect()
+        jobs = [connection.submit(*ring, optimize="search:100s") for _ in range(4)]
+        until(lambda: all(job.info()["waits_for"] == "its plan" for job in jobs))
+        answer = service.http("POST", "/api/v1/jobs", "equation: a->\ntensors: [[1, 2]]")
+        assert answer.status == 201
+        assert all(job.info()["waits_for"] == "its plan" for job in jobs)
+
+
 def test_a_client_gives_up_on_a_service_that_stays_away(tmp_path):
     with serving(tmp_path, "--cpu-workers", "0", "--gpus", "0") as service:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("hybridsched.remote.link._PATIENCE_S", 0.5)
             job = service.connect().submit("a->", np.ones(3))
+        service.process.send_signal(signal.SIGSTOP)
+        assert not job.wait(0.1)
         service.stop(signal.SIGKILL)
         assert not job.wait(0.1)
         with pytest.raises(hs.ClusterError, match=r"has not answered for 0\.5 s.*go on"):
@@ -208,6 +252,24 @@ def test_a_lost_gpu_context_costs_only_its_tasks(tmp_path):
         assert_close(job.result(150), expected)
         assert not worker.is_running()
         assert "has lost its GPU context" in service.errors.read_text()
+
+
+@pytest.mark.gpu
+def test_a_job_waits_for_the_kind_of_worker_that_it_needs(tmp_path):
+    (equation, *tensors), value = clique(4, 220)
+    only_cpu = [equation, *(each.astype(np.longdouble) for each in tensors)], value
+    with serving(tmp_path, "--cpu-workers", "1", "--gpus", "1") as service:
+        for kind, device, (arguments, expected) in (
+            ("cpu", "auto", only_cpu),
+            ("gpu", "gpu", long_work(3, device="gpu")),
+        ):
+            job = service.connect().submit(*arguments, device=device)
+            until(lambda job=job: job.info()["left_s"], 60)
+            service.workers(kind)[0].kill()
+            reason = f"a {kind.upper()} worker"
+            until(lambda job=job, reason=reason: job.info()["waits_for"] == reason)
+            assert_close(np.float64(job.result(120)), expected)
+            assert {task.device for task in job.report().tasks} == {f"{kind}0"}
 
 
 def held_bytes(device):

@@ -183,6 +183,24 @@ def test_planning_is_stopped_at_its_limit_and_holds_up_no_other_job(service):
     assert time.monotonic() - start < 30
 
 
+@pytest.mark.parametrize("padding", [0, 10_000], ids=["in the server", "on a worker"])
+def test_a_label_that_utf_8_cannot_spell(service, padding):
+    network = {"inputs": [["\ud800", "b"], ["b"]], "tensors": [[[1, 2], [3, 4]], [1, 1]]}
+    answer = service.http("POST", JOBS, json.dumps(network | {"note": "x" * padding}))
+    job = service.connect().job(answer.said["id"])
+    assert job.result(30).tolist() == [3, 7]
+    assert "\\ud800" in job.report().steps[0].contraction
+
+
+def test_a_long_key_and_a_long_path_arrive(service):
+    connection = service.connect()
+    assert connection.submit("a->", np.ones(3), key="𝜒" * 200).result() == 3
+    with pytest.raises(hs.InputError, match="path"):  # the service's answer, on its merits
+        connection.submit("a,a->", [1], [2], optimize=[(0, 1)] * 20_000)
+    with pytest.raises(hs.LimitError, match="options take"):
+        connection.submit("a,a->", [1], [2], optimize=[(0, 1)] * 200_000)
+
+
 def test_files_are_read_only_under_the_roots(service):
     a, outside = random(20, 20), service.root.with_name("secret.npy")
     np.save(service.root / "a.npy", a)

@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+import shutil
 import struct
 import tracemalloc
 import zipfile
@@ -242,6 +243,15 @@ def test_limits_are_refused_with_numbers(cause):
     data = PAST_LIMITS[cause]()
     with pytest.raises(LimitError, match=f"^the upload: .*{cause}"):
         read_upload(data, kind_of(data), Limits(10**6, 5, ()))
+
+
+def test_unpacking_leaves_room_on_the_disk(tmp_path, monkeypatch):
+    np.savez_compressed(path := tmp_path / "body.npz", equation="a->", t0=np.zeros(5 * 2**20))
+    usage = shutil.disk_usage(tmp_path)._replace(free=60 * 2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(LimitError, match="has 40 MiB, but may take only half of the 60 MiB"):
+        read_upload(path, "npz", LIMITS, tmp_path / "scratch")
+    assert not any((tmp_path / "scratch").iterdir())
 
 
 def test_files_that_are_loaded_whole_count_and_are_in_the_token(tmp_path):

@@ -8,11 +8,12 @@ import shutil
 import zipfile
 from pathlib import Path
 
+from hybridsched.errors import LimitError
 from hybridsched.formats.arrays import as_tensor
 from hybridsched.formats.entries import Entries
 from hybridsched.formats.references import Tensor
 from hybridsched.model.dtypes import numeric_dtype
-from hybridsched.model.units import MIB
+from hybridsched.model.units import MIB, format_bytes
 from hybridsched.runtime.lazy.array import lazy
 from hybridsched.storage.files import file_token, reading, replacing
 from hybridsched.storage.numpy_files import member_layout
@@ -70,9 +71,19 @@ class Members:
         path = self._scratch / f"{key}-{self._token}-{self._archive.getinfo(name).CRC:08x}.npy"
         if not path.exists():
             self._scratch.mkdir(parents=True, exist_ok=True)
+            self._check_room(self._scratch, self._archive.getinfo(name).file_size)
             with replacing(path, "its unpacked copy") as stream, self._archive.open(name) as member:
                 shutil.copyfileobj(member, stream, MIB)
         return inspect(Place(path, "npy", shown=shown))
+
+    @staticmethod
+    def _check_room(folder: Path, nbytes: int) -> None:
+        """A small upload must not fill the disk that other jobs need."""
+        if 2 * nbytes > (free := shutil.disk_usage(folder).free):
+            raise LimitError(
+                f"unpacked it has {format_bytes(nbytes)}, but may take only half of the "
+                f"{format_bytes(free)} that is free on the disk"
+            )
 
     @functools.cached_property
     def _token(self) -> str:

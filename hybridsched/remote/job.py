@@ -1,6 +1,7 @@
 """A job on a service."""
 
 import base64
+import contextlib
 import math
 import os
 import tempfile
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hybridsched import formats
-from hybridsched.errors import InputError, JobCancelledError
+from hybridsched.errors import InputError, JobCancelledError, UnknownJobError
 from hybridsched.remote.link import Link, error_of
 from hybridsched.runtime.arrays import check_host_room
 from hybridsched.runtime.jobs.job import Status
@@ -86,7 +87,8 @@ class ServiceJob:
     def delete(self) -> None:
         """Cancel it, and remove its record and its results from the service."""
         self.cancel()
-        self._link.call("DELETE", self._path)
+        with contextlib.suppress(UnknownJobError):  # as when the first answer was lost
+            self._link.call("DELETE", self._path)
 
     def report(self) -> Report:
         """The routes with their reasons: as taken so far, and for the other tasks as forecast."""

@@ -4,6 +4,7 @@ import contextlib
 import getpass
 import itertools
 import json
+import math
 import os
 import ssl
 import time
@@ -15,13 +16,16 @@ import urllib3
 from urllib3.exceptions import HTTPError, LocationValueError, SSLError
 
 from hybridsched import errors
-from hybridsched.errors import ClusterError, HybridschedError, InputError
+from hybridsched.errors import ClusterError, HybridschedError, InputError, LimitError
 from hybridsched.model.units import MIB
 from hybridsched.runtime import configuration
 from hybridsched.runtime.request import parse_amount
 
 DEFAULT_URL = "http://127.0.0.1:8787"
+MOST_QUERY_BYTES = MIB
+"""An explicit path of about 40,000 steps."""
 _PATIENCE_S, _ANSWER_S, _LONGEST_PAUSE_S = 120.0, 120.0, 1.0
+_OVERDUE_S = 2.0  # for an answer that was asked for at the deadline
 _BUSY = (502, 503, 504)
 _PAGES = ("/status", "/jobs", "/api/v1")
 
@@ -86,8 +90,14 @@ class Link:
         """The JSON of the answer. The request must do no harm if it arrives twice."""
         if query := {key: value for key, value in (query or {}).items() if value is not None}:
             path = f"{path}?{urllib.parse.urlencode(query, errors='backslashreplace')}"
-        answer_s = _ANSWER_S + extra_s
+        if len(path) > MOST_QUERY_BYTES:
+            raise LimitError(
+                f"the options take {len(path):,} bytes but may take {MOST_QUERY_BYTES:,}; "
+                "give optimize='greedy' in place of a path"
+            )
         for attempt in self._attempts(deadline):
+            left_s = math.inf if deadline is None else max(deadline - time.monotonic(), 0.0)
+            answer_s = min(_ANSWER_S + extra_s, left_s + _OVERDUE_S)
             with attempt:
                 data = self._open(method, path, body and body(), headers, answer_s).data
                 break

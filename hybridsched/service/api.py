@@ -36,7 +36,7 @@ _JOBS = "/api/v1/jobs"
 _EVENT_S = 0.5
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _SUBMISSION = {"description": "A network or graph file: .npz, JSON or YAML.", "content": _BINARY}
-_KEY, _KEY_LETTERS = "Idempotency-Key", 600
+_KEY, _KEY_LETTERS = "Idempotency-Key", 2400  # 200 letters of UTF-8, percent-encoded
 _PARAMETERS = [
     *(
         {"name": name, "in": "query", "schema": schema}

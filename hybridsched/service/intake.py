@@ -21,6 +21,7 @@ from hybridsched.service.state import UPLOAD, Key
 from hybridsched.service.uploads import Received, receive
 
 _CLOCK_DIGITS = 13
+_REJOIN_S = 60.0  # after a restart, for the workers of other hosts
 
 
 class Intake:
@@ -29,8 +30,7 @@ class Intake:
         self._limits = plant.settings.limits
         self._clock_us = int((plant.state.last_id() or "0")[:_CLOCK_DIGITS], 16)
         self._keys_in_use: dict[tuple[str, str], asyncio.Event] = {}
-        self.has_own_workers = asyncio.Event()
-        """Set once the workers that the service starts itself have joined."""
+        self._rejoined_s = time.monotonic() + _REJOIN_S * bool(self._clock_us)
 
     async def submit(
         self,
@@ -43,7 +43,7 @@ class Intake:
         """With whether the job is new. `nbytes` is the body's length, if that was stated."""
         state, most_bytes = self._plant.state, self._plant.settings.max_upload
         choices.check()
-        info, is_accepted = self._new(viewer, choices), False
+        info, is_kept = self._new(viewer, choices), False
         try:
             received = await receive(body, nbytes, state, info.id, most_bytes)
             key = None if key_text is None else Key(key_text, _digest(received, choices))
@@ -56,10 +56,13 @@ class Intake:
                         )
                     return self._jobs.info(viewer, earlier[0]), False
                 self._jobs.check_place(viewer.name)
-                info, is_accepted = await self._accept(info, choices, received, key), True
+                info, is_kept = await self._accept(info, choices, received, key), True
                 return info, True
+        except asyncio.CancelledError:  # by a stop; its record may yet be written
+            is_kept = True  # the next start removes the files that have none
+            raise
         finally:
-            if not is_accepted and state.job_folder(info.id).exists():
+            if not is_kept and state.job_folder(info.id).exists():
                 await asyncio.to_thread(state.tidy, info.id, state.info(info.id))
 
     def _new(self, viewer: Viewer, choices: Choices) -> JobInfo:
@@ -111,8 +114,8 @@ class Intake:
         """A service without any worker, or one that has had that kind, may get it yet."""
         host = self._plant.host
         for kind in set(found.needs) - host.kinds_seen:
-            await self.has_own_workers.wait()
-            if host.members and kind not in host.kinds_seen:
+            await self._plant.has_own_workers.wait()
+            if host.members and kind not in host.kinds_seen and time.monotonic() > self._rejoined_s:
                 raise DeviceError(f"the service has no {kind.upper()} worker")
 
     @contextlib.asynccontextmanager

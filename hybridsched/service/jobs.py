@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from hybridsched.errors import ClusterError, HybridschedError, MemoryLimitError, UnknownJobError
+from hybridsched.errors import ClusterError, MemoryLimitError, UnknownJobError
 from hybridsched.scheduling.admission import Admission
 from hybridsched.service.entries import Entry
 from hybridsched.service.outcomes import Outcome, keep
@@ -146,7 +146,8 @@ class Jobs:
             listener(info)
 
     def admit(self) -> None:
-        if self._is_closing:
+        """Not while our own workers start, or jobs would be planned for the first of them."""
+        if self._is_closing or not self._plant.has_own_workers.is_set():
             return
         host, now_s = self._plant.host, time.monotonic()
         kinds = [member.device.kind for member in host.members]
@@ -211,10 +212,12 @@ class Jobs:
     async def _remains(self, entry: Entry) -> Outcome:
         """How far a job had come that has no result."""
         assert entry.run is not None
-        with contextlib.suppress(HybridschedError):
+        try:
             folder = self._state.job_folder(entry.info.id)
             return await asyncio.to_thread(keep, (), await entry.run.detail(), folder)
-        return Outcome()
+        except Exception as error:  # the job must end, whatever is wrong with its detail
+            _log.info("the detail of job %s is lost: %r", entry.info.id, error)
+            return Outcome()
 
     async def _end_queued(
         self, entry: Entry, status: Status, error: Exception | None = None

@@ -12,7 +12,7 @@ from hybridsched import formats
 from hybridsched.runtime.arrays import Blocked
 from hybridsched.runtime.jobs.driver import Record
 from hybridsched.runtime.lazy.array import Lazy
-from hybridsched.runtime.report import Report
+from hybridsched.runtime.report import Report, StepRecord
 from hybridsched.service.records import Detail, EventInfo, ResultInfo, StepInfo, TaskInfo
 from hybridsched.service.state import DETAIL, ITEM_BYTES, result_name, storing, sync
 
@@ -86,7 +86,13 @@ def detail_of(report: Report, record: Record) -> Detail:
         vars(report)
         | {
             "tasks": tasks,
-            "steps": [StepInfo(**vars(step)) for step in report.steps],
+            "steps": [_step_info(step) for step in report.steps],
             "events": [EventInfo(**vars(event)) for event in record.timeline.events],
         }
     )
+
+
+def _step_info(step: StepRecord) -> StepInfo:
+    """JSON can spell a label, such as half of a surrogate pair, that UTF-8 cannot."""
+    text = step.contraction.encode(errors="backslashreplace").decode()
+    return StepInfo(**vars(dataclasses.replace(step, contraction=text)))

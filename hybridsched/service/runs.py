@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from hybridsched.errors import DeviceError
 from hybridsched.formats.incoming import read_light
 from hybridsched.runtime.hosting import Host
 from hybridsched.runtime.jobs.job import Job
@@ -24,7 +23,7 @@ from hybridsched.service.records import Detail
 from hybridsched.service.requests import Request
 from hybridsched.service.settings import Settings
 from hybridsched.service.state import UPLOAD, State, result_name, storing
-from hybridsched.service.surveying import FILED_BYTES
+from hybridsched.service.surveying import FILED_BYTES, is_open_search
 
 Value = TypeVar("Value")
 
@@ -42,6 +41,8 @@ class Plant:
     threads: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(32, "hybridsched-runs")
     )
+    has_own_workers: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the workers that the service starts itself have joined."""
 
 
 class Run:
@@ -75,7 +76,7 @@ class Run:
             return "its plan"
         if not self._plant.host.members:
             return "a worker"
-        return None if getattr(self._job._live, "in_flight", 1) else "a free device"
+        return getattr(self._job._live, "waits_for", None)
 
     @property
     def left_s(self) -> float | None:
@@ -91,13 +92,9 @@ class Run:
     async def start(self) -> int:
         """Gives how much of `work_bytes` the plan leaves unused."""
         arguments, terms = await self._plan()
-        if self._plant.host.members:
-            self._members, before = self._plant.host.members, self._members
-            try:
-                await self._in_thread(self._submit, arguments, terms)
-                return self._begin()
-            except DeviceError:  # its kind has just left; a running job waits for it
-                self._members = before
+        members = self._plant.host.members
+        if members and terms.needs <= {each.device.kind for each in members}:
+            self._members = members  # otherwise it starts with those that left, and waits
         await self._in_thread(self._submit, arguments, terms)
         return self._begin()
 
@@ -119,7 +116,8 @@ class Run:
     async def _plan(self) -> tuple[Sequence[Any], Terms]:
         plant, request, claim = self._plant, self._request, self._claim
         options, limits = request.choices.options, plant.settings.limits
-        upload, terms = plant.state.item(claim.id, UPLOAD), Terms(claim.user, claim.priority)
+        upload = plant.state.item(claim.id, UPLOAD)
+        terms = Terms(claim.user, claim.priority, needs=claim.needs)
         recipe = plant.host.recipe(self._members, options, self._work_bytes, None)
         is_quick = claim.is_brief and request.survey.is_light
         data = upload if is_quick and isinstance(upload, bytes) else None
@@ -131,10 +129,11 @@ class Run:
         planning_s, known = plant.settings.max_planning, recipe.paths.known if recipe.paths else {}
         recipe = replace(recipe, paths=Paths(known, _SEARCH_SHARE * planning_s))
         source = helper.Source(upload, request.kind, limits, self._folder)
+        may_search = request.survey.is_graph or is_open_search(options)
         rehearsed = await plant.helpers.call(
             *(helper.plan, source, options, request.survey.is_graph, recipe),
             limit_s=planning_s,
-            is_quick=claim.is_brief,
+            is_quick=is_quick or (claim.is_brief and not may_search),
         )
         journal.inputs = rehearsed.inputs
         recipe = replace(recipe, paths=rehearsed.paths)

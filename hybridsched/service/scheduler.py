@@ -11,7 +11,8 @@ from distributed.scheduler import DEFAULT_EXTENSIONS
 from distributed.spans import SpansSchedulerExtension
 
 from hybridsched.errors import ClusterError, InputError
-from hybridsched.model.units import MIB
+from hybridsched.model.units import KIB, MIB
+from hybridsched.remote.link import MOST_QUERY_BYTES
 from hybridsched.runtime import configuration
 from hybridsched.service import certificates, tokens
 from hybridsched.service.access import Gate
@@ -47,6 +48,7 @@ class ServiceScheduler(Scheduler):
         )
         self.gate = self.http_server.request_callback = Gate(self.http_application, settings, users)
         self.http_server.conn_params.chunk_size = MIB
+        self.http_server.conn_params.max_header_size = MOST_QUERY_BYTES + 64 * KIB
         shown = self.own_address if host == "0.0.0.0" else settings.host
         self.url = f"http{'s' * bool(users)}://{shown}:{self.service_ports['dashboard']}"
         self._mark = {"is_trusted": settings.trusted_network}

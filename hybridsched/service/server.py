@@ -96,7 +96,8 @@ async def _run(settings: Settings, workers: Workers, tell: Callable[[Started], N
             stack.callback(asyncio.create_task(_repeat(action, pause_s)).cancel)
         names = await joining
         await call_roll()
-        intake.has_own_workers.set()
+        plant.has_own_workers.set()
+        jobs.admit()
         await shortcut.warm_up()  # after the workers, whose calibration it would disturb
         gc.freeze()  # or each full collection walks through all that was imported
         _log.info("serving at %s", scheduler.url)

@@ -11,7 +11,7 @@ import numpy as np
 from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.profile import NOMINAL_CPU, Device, Profile
 from hybridsched.errors import LimitError, MemoryLimitError
-from hybridsched.model.dtypes import DType, compute_dtype, result_dtype
+from hybridsched.model.dtypes import DType, compute_dtype, gpu_supports, result_dtype
 from hybridsched.model.network import Network, build_expression, volume
 from hybridsched.model.subscripts import split_arguments
 from hybridsched.model.units import MIB, format_bytes, format_seconds
@@ -60,7 +60,7 @@ def survey(arguments: Sequence[Any], options: Options, planning_s: float) -> Sur
         multiply_adds=multiply_adds,
         traffic_bytes=traffic_bytes,
         dtype=str(compute_dtype(dtype)),
-        needs=_needs([options.device]),
+        needs=_needs([options.device], [dtype]),
         is_graph=False,
         is_light=len(operands) <= LIGHT_TENSORS and _is_bounded(options, len(operands)),
     )
@@ -96,6 +96,11 @@ def work_bytes(found: Survey, is_brief: bool, budget_bytes: int, limit: int | No
     return min(wanted, allowed // 2, allowed - held, limit or wanted)
 
 
+def is_open_search(options: Options) -> bool:
+    """Whether the search for a path may take longer than the work."""
+    return options.optimize == "optimal" or options.search_s is not None
+
+
 def _of_graph(wanted: Wanted, planning_s: float) -> Survey:
     runs = Counter((x._what, x.dtype) for x in wanted.nodes if isinstance(x._what, Product))
     own = {x: Options(optimize=x.optimize) for x in wanted.products}
@@ -117,7 +122,10 @@ def _of_graph(wanted: Wanted, planning_s: float) -> Survey:
         multiply_adds=multiply_adds,
         traffic_bytes=traffic_bytes,
         dtype=str(compute_dtype(wanted.roots[0].dtype)),
-        needs=_needs([wanted.options.device, *wanted.kinds & {"gpu"}]),
+        needs=_needs(
+            [wanted.options.device, *wanted.kinds & {"gpu"}],
+            [x.dtype for x in wanted.nodes if x._inputs],
+        ),
         is_graph=True,
         is_light=is_bounded and sum(len(x._inputs) for x in wanted.nodes) <= LIGHT_TENSORS,
     )
@@ -136,7 +144,7 @@ def _of_blocks(subscripts: Any, operands: Sequence[Any], options: Options) -> Su
         multiply_adds=work.multiply_adds,
         traffic_bytes=operand_bytes + result_bytes + between_bytes,
         dtype=str(work.dtype),
-        needs=_needs([options.device]),
+        needs=_needs([options.device], [work.dtype]),
         is_graph=False,
         is_light=False,
     )
@@ -160,8 +168,7 @@ def _quick(options: Options, operands: int) -> Options:
 
 
 def _is_bounded(options: Options, operands: int) -> bool:
-    is_open = options.optimize == "optimal" or options.search_s is not None
-    return operands <= EXHAUSTIVE_OPERANDS or not is_open
+    return operands <= EXHAUSTIVE_OPERANDS or not is_open_search(options)
 
 
 def _check_searches(options: Iterable[Options], planning_s: float) -> None:
@@ -172,5 +179,7 @@ def _check_searches(options: Iterable[Options], planning_s: float) -> None:
         )
 
 
-def _needs(devices: Collection[str | None]) -> list[str]:
+def _needs(devices: Collection[str | None], dtypes: Iterable[DType]) -> list[str]:
+    if "auto" in devices and not all(gpu_supports(compute_dtype(each)) for each in dtypes):
+        devices = [*devices, "cpu"]
     return [kind for kind in ("cpu", "gpu") if kind in devices]

@@ -53,6 +53,10 @@ class Conductor:
         self._addresses: set[str] | None = None
         self._thread: threading.Thread | None = None
 
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
+
     def add(self, job: Running) -> None:
         with self.lock:
             self._ranks.setdefault(job.rank, {})[job], self._addresses = None, None

@@ -78,7 +78,8 @@ class Dispatcher:
             for name, each in self._members.items()
         }
         self.store = HostStore(store_bytes(schedule.graph, schedule.snapshot), facilities.empty)
-        self.rank = terms.owner, terms.priority
+        self.rank, self._needs = (terms.owner, terms.priority), terms.needs
+        self._missing = frozenset[str]()
         brief_ledger = facilities.brief_ledger if is_brief(schedule) else None
         self._lane = BRIEF if brief_ledger else LONG
         ledger, may_use_cores = brief_ledger or facilities.ledger, options.device != "gpu"
@@ -118,6 +119,15 @@ class Dispatcher:
     def is_suspect(self) -> bool:
         return bool(self._driver.suspects)
 
+    @property
+    def waits_for(self) -> str | None:
+        if self._flying:
+            return None
+        if missing := self._missing:
+            return f"a {min(missing).upper()} worker"
+        is_held = self._facilities.conductor.has_suspects and not self.is_suspect
+        return "a job that must run alone" if is_held else "a free device"
+
     def record(self) -> Record:
         with self._facilities.conductor.lock:
             return self._driver.record()
@@ -152,15 +162,18 @@ class Dispatcher:
     def meet(self, everyone: Sequence[Member]) -> None:
         """Workers of a kind that was not asked for are taken only when no other is left."""
         wanted = [x for x in everyone if self._options.device in ("auto", x.device.kind)]
-        present = {each.device.name: each for each in wanted or everyone}
-        for name, member in list(self._members.items()):
+        self._missing = self._needs - {each.device.kind for each in wanted}
+        present = {} if self._missing else {x.device.name: x for x in wanted or everyone}
+        # Cores leave last and join first, since the router refuses a task that no device can do.
+        for name, member in sorted(self._members.items(), key=lambda x: x[1].device.kind == "cpu"):
             if name not in present or present[name].address != member.address:
                 del self._members[name]
                 self._has_lost = True
                 self._latest.pop(name, None)
                 self._supplies.forget(member.address)
                 self._cancel(self._driver.leave(name))
-        for name in present.keys() - self._members.keys():
+        new = present.keys() - self._members.keys()
+        for name in sorted(new, key=lambda x: present[x].device.kind != "cpu"):
             self._members[name] = member = present[name]
             device = within_limit(member.device, self._options.memory_limit)
             self._driver.router.join(device, self._idle.get(device.kind))

@@ -29,7 +29,6 @@ from hybridsched.scheduling.progress import Part, Tile
 from hybridsched.scheduling.router import Route, Schedule
 
 _MOST_FAILURES = 4  # of one task, so that one that kills its worker does not kill them all
-_SUSPECT_FAILURES = 2
 _MOST_EVENTS = 200_000
 _SAMPLED_TILES = 4  # the first tiles of an array tell when it is needed next
 
@@ -106,7 +105,7 @@ class Driver:
         self._task_s: dict[int, float] = {}
         self._events: list[Event] = []
         self.suspects: set[int] = set()
-        """The tasks that have failed more than once, and have yet to finish."""
+        """The tasks that are at their last attempt."""
         self._journal = journal
         self.restored = frozenset(journal.finished(schedule.graph) if journal else ())
         if journal and self.restored:
@@ -238,7 +237,7 @@ class Driver:
     def _count_failure(self, assignment: Assignment, why: str) -> None:
         number = assignment.work.covers[0]
         self._failures[number] += 1
-        if self._failures[number] >= _SUSPECT_FAILURES:
+        if self._failures[number] >= _MOST_FAILURES:
             self.suspects.add(number)
         if self._failures[number] > _MOST_FAILURES:
             raise ClusterError(f"task {number} failed {self._failures[number]} times: {why}")

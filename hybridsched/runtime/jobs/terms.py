@@ -19,6 +19,8 @@ class Terms:
     """With one, the job is planned for the recipe's devices, and routed among those present."""
     journal: Journal | None = None
     """It needs a recipe."""
+    needs: frozenset[str] = frozenset()
+    """Kinds of device. While one is missing, the job waits."""
 
 
 def is_brief(schedule: Schedule) -> bool:
