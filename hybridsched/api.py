@@ -65,9 +65,8 @@ def contract(
     """
     subscripts, operands = split_arguments(arguments)
     if Lazy in map(type, operands) or (out is not None and isinstance(out, str | os.PathLike)):
-        result = contracted(
-            subscripts, operands, parse_options(dtype, optimize, device, memory_limit)
-        )
+        options = parse_options(dtype, optimize, device, memory_limit)
+        result = contracted(subscripts, operands, options, out)
         return result if out is None else result.compute(out)
     if out is not None:
         operands = _clear_of(out, operands)

@@ -120,6 +120,17 @@ def test_out_is_filled_here(connection, tmp_path):
         connection.submit("ab,bc->ac", a, a, out=out[1:])
 
 
+def test_out_is_promoted_with_the_operands(connection, service):
+    a, equation = np.full((2, 2), 100, np.int8), "ab,bc->ac"
+    with hs.connect(service.scheduler) as cluster:
+        for contract in (
+            lambda out: connection.submit(equation, a, a, out=out).result(),
+            lambda out: cluster.submit(equation, a, a, out=out).result(),
+            lambda out: hs.contract(equation, hs.lazy(a), a, out=out),
+        ):
+            assert contract(np.zeros((2, 2), np.int64)).tolist() == [[20_000] * 2] * 2
+
+
 def test_a_job_outlives_its_client(service):
     arguments, expected = long_work(1)
     with service.connect() as first:

@@ -179,6 +179,18 @@ def test_an_end_that_cannot_be_recorded_is_recorded_later(tmp_path):
         assert stored(service, "status") == ["cancelled"]
 
 
+def test_a_file_that_changes_during_its_job_fails_the_job(tmp_path):
+    (equation, first, *others), _ = long_work(3)
+    np.save(path := tmp_path / "first.npy", first)
+    with serving(tmp_path, *ONE_CPU, "--root", str(tmp_path)) as service:
+        job = service.connect().submit(equation, hs.lazy(path), *others, by_path=True)
+        until(lambda: job.info()["predicted_s"], 60)
+        np.save(tmp_path / "next.npy", 2 * first)
+        os.replace(tmp_path / "next.npy", path)
+        with pytest.raises(hs.InputError, match=r"first\.npy: changed while the job ran"):
+            job.result(60)
+
+
 SLOW_DISK = """
 import os, sqlite3, time, functools
 
@@ -231,7 +243,9 @@ def test_a_client_gives_up_on_a_service_that_stays_away(tmp_path):
         with pytest.raises(hs.ClusterError, match=r"has not answered for 0\.5 s.*go on"):
             job.result()
         with pytest.raises(hs.ClusterError, match="no service answers"):
-            service.connect()
+            hs.connect(service.url, timeout=0.2)
+        service.start(waits=False)
+        assert service.connect().jobs()[0].id == job.id  # though it did not listen yet
 
 
 def lose_context():

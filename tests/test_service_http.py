@@ -192,6 +192,13 @@ def test_a_label_that_utf_8_cannot_spell(service, padding):
     assert "\\ud800" in job.report().steps[0].contraction
 
 
+def test_the_link_of_any_page_connects(service):
+    for page in ("job?id=1", "jobs", "devices", "routes", "status"):
+        with hs.connect(f"{service.url}/{page}") as connection:
+            assert connection.address == service.url
+    assert service.http("HEAD", "/health").status == 200
+
+
 def test_a_long_key_and_a_long_path_arrive(service):
     connection = service.connect()
     assert connection.submit("a->", np.ones(3), key="𝜒" * 200).result() == 3

@@ -110,6 +110,8 @@ def result(
             while not job.wait(0.5):
                 update(job._info["progress"])
         said = job._said(number)
+        if (count := len(job._info["results"])) > 1:
+            output.note(f"the job has {count} results, and this is number {number}; see --number")
         value = job._value(number) if said["nbytes"] <= _SHOWN_BYTES else None
         if out is not None:
             _save(job, number, out)
@@ -157,6 +159,8 @@ def _save(job: "ServiceJob", number: int, out: Path) -> None:
     """A dense result is never held in memory."""
     kind = job._said(number)["format"]
     if results.is_kept_as(out, kind):
+        if kind == "npy":
+            results.note_dense(out)
         job.download(out, number)
     elif kind == "npz":
         results.save(out, job._value(number))

@@ -79,10 +79,14 @@ def save(path: Path, result: Any) -> None:
             sink.array[...] = np.asarray(result)
             sink.commit()
         return
-    if _is_archive(path):
-        note(f"the result has no blocks, so {path} holds one dense array; numpy.load reads it")
+    note_dense(path)
     with replacing(path) as stream:
         np.save(stream, np.asarray(result), allow_pickle=False)
+
+
+def note_dense(path: Path) -> None:
+    if _is_archive(path):
+        note(f"the result has no blocks, so {path} holds one dense array; numpy.load reads it")
 
 
 def for_json(result: Any) -> Any:

@@ -131,11 +131,14 @@ def credentials(
 
     folder = read_settings(state=state, credentials=credentials).credentials_folder
     users = dict.fromkeys(user or (), False) | dict.fromkeys(admin or (), True)
-    if not users and not (folder / tokens.FILE).exists():
+    is_first = not (folder / tokens.FILE).exists()
+    if not users and is_first:
         users = {getpass.getuser(): True}
     tokens.check_users(folder, users, revoke or ())
     hosts = certificates.create(folder, host or ())
     issued = tokens.issue(folder, users, revoke or ())
+    if is_first and not json:
+        output.note("a service that is running stays open to everyone until it is restarted")
     ca_file, for_workers = str(folder / CA_FILE), str(folder / certificates.WORKER_FOLDER)
     if json:
         paths = {"folder": str(folder), "ca_file": ca_file, "worker_folder": for_workers}

@@ -105,12 +105,16 @@ def kind_of(first_bytes: bytes) -> Kind:
     return "json" if re.match(r'[\s\ufeff]*(\[|\{\s*("|\}|$))', text) else "yaml"
 
 
-def input_token(arguments: Sequence[Any]) -> str:
-    """Changes when a file on the server does. It need not tell two uploads apart."""
-    digest = hashlib.sha256()
+def named_files(arguments: Sequence[Any]) -> list[Stored]:
+    """Those on the server that are read by range."""
     nodes = in_order([each for each in arguments if isinstance(each, Lazy)])
     leaves = [node._what.value for node in nodes if isinstance(node._what, Leaf)]
-    files = [each for each in leaves if isinstance(each, Stored) and each.place.roots is not None]
+    return [each for each in leaves if isinstance(each, Stored) and each.place.roots is not None]
+
+
+def input_token(arguments: Sequence[Any]) -> str:
+    """Changes when a file on the server does. It need not tell two uploads apart."""
+    digest, files = hashlib.sha256(), named_files(arguments)
     digest.update(repr(sorted({(str(each), each.token) for each in files})).encode())
     # Only beside a block tensor are files loaded.
     for each in arguments if any(isinstance(x, Blocked) for x in arguments) else ():

@@ -6,6 +6,7 @@ import string
 import urllib.parse
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from hybridsched.errors import InputError, LimitError, UnknownJobError
@@ -64,7 +65,9 @@ class ServiceConnection:
         """
         options, outs = parse_options(dtype, optimize, device, memory_limit), []
         if out is not None:
-            roots = roots_of(arguments, options, True)
+            roots = roots_of(arguments, options, True, out)
+            if roots[0] is not arguments[0]:  # a contraction, whose dtype `out` may have widened
+                options = replace(options, dtype=roots[0].dtype)
             given = zip(roots, outs_for(roots, out))
             outs = [None if each is None else checked_out(root, each) for root, each in given]
         query = _query(options, host_limit, name, priority)

@@ -10,6 +10,7 @@ import ssl
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
+from http.client import BadStatusLine
 from typing import Any
 
 import urllib3
@@ -27,7 +28,7 @@ MOST_QUERY_BYTES = MIB
 _PATIENCE_S, _ANSWER_S, _LONGEST_PAUSE_S = 120.0, 120.0, 1.0
 _OVERDUE_S = 2.0  # for an answer that was asked for at the deadline
 _BUSY = (502, 503, 504)
-_PAGES = ("/status", "/jobs", "/api/v1")
+_PAGES = ("/status", "/jobs", "/job", "/devices", "/timeline", "/predictions", "/routes", "/api/v1")
 
 
 class _Unanswered(ClusterError):
@@ -67,13 +68,19 @@ class Link:
         self.is_closed = False
 
     def greet(self) -> Any:
-        """What the service says of itself. Only one that is starting is waited for."""
-        try:
-            self._open("GET", "/health", answer_s=self._connect_s).release_conn()
-        except (HTTPError, OSError) as error:
-            raise ClusterError(f"no service answers at {self.url}: {self._why(error)}") from None
-        except _Unanswered:
-            pass
+        """What the service says of itself. One that has just been started may not listen yet."""
+        deadline = time.monotonic() + (self._connect_s or 0.0)
+        while True:
+            try:
+                with contextlib.suppress(_Unanswered):
+                    self._open("GET", "/health", answer_s=self._connect_s).release_conn()
+                break
+            except (HTTPError, OSError) as error:
+                is_shut = isinstance(error.__cause__, ConnectionRefusedError)
+                if not is_shut or time.monotonic() >= deadline:
+                    why = self._why(error)
+                    raise ClusterError(f"no service answers at {self.url}: {why}") from None
+                time.sleep(0.1)
         return self.call("GET", "/api/v1/service")
 
     def call(
@@ -193,6 +200,8 @@ class Link:
                 f"its certificate is not trusted ({cause.verify_message.rstrip('.')}); "
                 "give its ca.pem as the CA file, and use a name that the certificate has"
             )
+        if any(type(each) is BadStatusLine for each in error.args):
+            return "it does not speak HTTP; give the dashboard's port, not the scheduler's"
         why = getattr(cause, "strerror", None) or str(cause)
         is_cut = isinstance(cause, ConnectionResetError) and self.url.startswith("http:")
         if is_cut or isinstance(error, SSLError):

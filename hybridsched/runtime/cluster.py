@@ -56,7 +56,9 @@ class Connection:
         try:
             self.client: Client = Client(address, timeout=timeout) if self._owns_client else address
         except (OSError, TypeError, ValueError) as error:
-            raise ClusterError(f"no scheduler answers at {address}: {error}") from None
+            is_cut = "reset by peer" in str(error) and not str(address).startswith("tls://")
+            hint = "; a service with credentials is at tls://" * is_cut
+            raise ClusterError(f"no scheduler answers at {address}: {error}{hint}") from None
         self._recruiter = Recruiter(self.client)
         self._facilities = Facilities(
             self.client,

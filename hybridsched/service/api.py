@@ -184,6 +184,7 @@ def make_app(
         """Who you are, the devices and the limits."""
         return describe(request["viewer"])
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", openapi_extra={"security": []})
     async def health() -> Health:
         return Health(status="degraded" if state.database.problem else "ok")

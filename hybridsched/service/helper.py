@@ -13,13 +13,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hybridsched.errors import ClusterError, HybridschedError
-from hybridsched.formats.incoming import Limits, input_token, read_upload
+from hybridsched.errors import ClusterError, HybridschedError, InputError
+from hybridsched.formats.incoming import Limits, input_token, named_files, read_upload
 from hybridsched.runtime.jobs.drafting import rehearse
 from hybridsched.runtime.jobs.recipe import Recipe
 from hybridsched.runtime.request import Options, Paths
 from hybridsched.service.requests import Kind, Survey
 from hybridsched.service.surveying import survey
+from hybridsched.storage import Stored, stored
+from hybridsched.storage.files import reading
 
 LENGTH = struct.Struct("<Q")
 
@@ -35,6 +37,7 @@ class Rehearsed(NamedTuple):
     arguments: Sequence[Any]
     paths: Paths | None
     inputs: str
+    files: list[Stored]
 
 
 def inspect(source: Source, options: Options, planning_s: float) -> Survey:
@@ -44,7 +47,15 @@ def inspect(source: Source, options: Options, planning_s: float) -> Survey:
 def plan(source: Source, options: Options, is_graph: bool, recipe: Recipe) -> Rehearsed:
     arguments = _read(source, verify=False)
     rehearse(arguments, options, is_graph, recipe)
-    return Rehearsed(arguments, recipe.paths, input_token(arguments))
+    return Rehearsed(arguments, recipe.paths, input_token(arguments), named_files(arguments))
+
+
+def check_unchanged(files: Sequence[Stored]) -> None:
+    """Otherwise some tasks may have read the old values, and some the new."""
+    for each in files:
+        with reading(str(each)):
+            if stored.inspect(each.place).token != each.token:
+                raise InputError("changed while the job ran; submit it again")
 
 
 def _read(source: Source, verify: bool) -> list[Any]:

@@ -24,6 +24,7 @@ from hybridsched.service.requests import Request
 from hybridsched.service.settings import Settings
 from hybridsched.service.state import UPLOAD, State, result_name, storing
 from hybridsched.service.surveying import FILED_BYTES, is_open_search
+from hybridsched.storage import Stored
 
 Value = TypeVar("Value")
 
@@ -54,6 +55,7 @@ class Run:
         self._members: Sequence[Member] = plant.host.members
         self._journal: Journal | None = None
         self._job: Job | None = None
+        self._files: Sequence[Stored] = ()
         self._began_s, self._first_share = 0.0, 0.0
         self.predicted_s: float | None = None
         self.restored_tasks = 0
@@ -103,6 +105,11 @@ class Run:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         self._job._when_ended(lambda: loop.call_soon_threadsafe(ended.set))
         await ended.wait()
+        if self._files and self._job.status == "finished":
+            limit_s = self._plant.settings.max_planning
+            await self._plant.helpers.call(
+                helper.check_unchanged, self._files, limit_s=limit_s, is_quick=True
+            )
         return await self._in_thread(self._keep, self._job)
 
     async def detail(self) -> Detail:
@@ -135,7 +142,7 @@ class Run:
             limit_s=planning_s,
             is_quick=is_quick or (claim.is_brief and not may_search),
         )
-        journal.inputs = rehearsed.inputs
+        journal.inputs, self._files = rehearsed.inputs, rehearsed.files
         recipe = replace(recipe, paths=rehearsed.paths)
         return rehearsed.arguments, replace(terms, recipe=recipe, journal=journal)
 

@@ -69,6 +69,8 @@ async def _run(settings: Settings, workers: Workers, tell: Callable[[Started], N
         scheduler = ServiceScheduler(settings)
         stack.push_async_callback((state := State(settings.state)).close)
         _log_to(state.folder / "service.log")
+        for root in (each for each in settings.roots if not each.is_dir()):
+            _log.warning("the root %s is no folder, so no job can name a file in it", root)
         await stack.enter_async_context(scheduler)
         stack.push_async_callback(asyncio.to_thread, workers.stop)
         joining = asyncio.ensure_future(_start_workers(workers, scheduler, state))

@@ -83,7 +83,7 @@ def held_bytes(found: Survey) -> int:
 
 
 def work_bytes(found: Survey, is_brief: bool, budget_bytes: int, limit: int | None) -> int:
-    """What the job's plan may use of host memory; two such jobs fit side by side."""
+    """What the job's plan may use of host memory. Two fit side by side, unless one holds much."""
     allowed, held = int(LONG_SHARE * budget_bytes), held_bytes(found)
     if held >= allowed:
         raise MemoryLimitError(
@@ -93,7 +93,7 @@ def work_bytes(found: Survey, is_brief: bool, budget_bytes: int, limit: int | No
     partial_sums = 2 * (8 if is_brief else MOST_TASKS) * max(found.result_bytes)
     wanted = _ARRAYS_AT_ONCE * found.largest_bytes + 2 * found.between_bytes + partial_sums
     wanted = 1 << (max(wanted, _LEAST_WORK_BYTES) - 1).bit_length()  # like jobs share routines
-    return min(wanted, allowed // 2, allowed - held, limit or wanted)
+    return min(wanted, max(allowed // 2 - held, allowed // 4), allowed - held, limit or wanted)
 
 
 def is_open_search(options: Options) -> bool:

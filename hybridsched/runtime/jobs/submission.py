@@ -45,7 +45,8 @@ class Submission:
         self._snapshot: Snapshot | None = None
 
     def start(self, arguments: Sequence[Any], out: Any = None, host_limit: Any = None) -> Job:
-        if roots := roots_of(arguments, self._options, out is not None or host_limit is not None):
+        is_forced = out is not None or host_limit is not None
+        if roots := roots_of(arguments, self._options, is_forced, out):
             wanted = Wanted(roots, self._options, parse_host_limit(host_limit))
             return self._graph(wanted, outs_for(roots, out))
         return self._contraction(*split_arguments(arguments))

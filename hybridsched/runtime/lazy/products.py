@@ -20,9 +20,14 @@ from hybridsched.runtime.request import Options
 _REORDERED_OPERANDS = 8
 
 
-def contracted(subscripts: str | Subscripts, values: Sequence[Any], options: Options) -> Lazy:
+def contracted(
+    subscripts: str | Subscripts, values: Sequence[Any], options: Options, out: Any = None
+) -> Lazy:
+    """An array as `out` is promoted with the operands."""
     inputs = tuple([_operand(value, i) for i, value in enumerate(values)])
     shapes, dtypes = tuple([x.shape for x in inputs]), tuple([x.dtype for x in inputs])
+    if isinstance(out, np.ndarray) and options.dtype is None:
+        options = replace(options, dtype=result_dtype(dtypes, None, out.dtype))
     what, dtype = _product(subscripts, shapes, dtypes, options)
     network = what.expression.network
     if network.is_empty:
@@ -34,7 +39,9 @@ def contracted(subscripts: str | Subscripts, values: Sequence[Any], options: Opt
     return interned(key, what, network.shape, dtype, inputs)
 
 
-def roots_of(arguments: Sequence[Any], options: Options, is_forced: bool = False) -> list[Lazy]:
+def roots_of(
+    arguments: Sequence[Any], options: Options, is_forced: bool = False, out: Any = None
+) -> list[Lazy]:
     """The lazy arrays that are given, or their contraction. Without any, none unless forced."""
     if arguments and all(type(each) is Lazy for each in arguments):
         if options.dtype is not None or options.optimize != "auto":
@@ -44,7 +51,7 @@ def roots_of(arguments: Sequence[Any], options: Options, is_forced: bool = False
         return list(arguments)
     subscripts, values = split_arguments(arguments)
     if is_forced or any(type(each) is Lazy for each in values):
-        return [contracted(subscripts, values, options)]
+        return [contracted(subscripts, values, options, out)]
     return []
 
 
