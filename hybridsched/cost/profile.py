@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal["cpu", "gpu"]
@@ -69,6 +69,8 @@ class Profile:
     """By bytes read and written."""
     memory_bytes_per_s: float
     link: Link | None = None
+    tuned: Mapping[str, float] = field(default_factory=dict, repr=False)
+    """The measured seconds of the quickest way to run each tuned problem, by its key."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ FORMAT_VERSION = 1
 
 
 def profile_to_record(profile: Profile) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(profile)}
+    fields = dataclasses.asdict(dataclasses.replace(profile, tuned={}))
+    del fields["tuned"]  # each tuned problem has a record of its own
+    return {"format_version": FORMAT_VERSION, **fields}
 
 
 def profile_from_record(record: Any) -> Profile | None:

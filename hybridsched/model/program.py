@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hybridsched.model.dtypes import DType
+from hybridsched.model.problems import Problem
 
 THIN_SIDE, THIN_ELEMENTS, THIN_COLUMNS_AT_ONCE = 64, 1024, 8
 """The limits of a thin step's small factor, as in kernels.cu."""
@@ -81,6 +82,21 @@ class Instruction:
     """The step of the tree that it belongs to."""
 
 
+@dataclass(frozen=True)
+class Shortcut:
+    """One generated kernel can take the place of the launches from `first` up to `stop`."""
+
+    first: int
+    stop: int
+    problem: Problem
+    addresses: tuple[Address, ...]
+    """Of the problem's operands and then of its output."""
+    library_s: float
+    """Predicted, for those launches."""
+    generated_s: float
+    """Predicted, for a good generated kernel."""
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """Only the last instruction writes the output; it adds to it when the run asks for that.
@@ -98,6 +114,8 @@ class Program:
     first launch of any level. Empty if every run needs every launch.
     """
     largest_kept_bytes: int = 0
+    shortcuts: tuple[Shortcut, ...] = ()
+    """In order, without overlap, each within one level. A backend is free to take none."""
 
     def shared_levels(self, other: "Program") -> int:
         """Below this level the two are the same, so each can use what the other has kept."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hybridsched.cost.operation import HOST, ON_HOST, RESIDENT_USES, Demand, Operand
 from hybridsched.cost.predict import copy_curve, launch_shares_s
 from hybridsched.cost.profile import Device, Profile
+from hybridsched.cost.shortcuts import launch_scales
 from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.model.network import Shape, dense_strides, volume
 from hybridsched.model.program import Program
@@ -24,8 +25,8 @@ from hybridsched.model.routine import (
 )
 from hybridsched.model.units import KIB, MIB
 from hybridsched.planning.arena import aligned, padded
+from hybridsched.planning.assembly import Drafted
 from hybridsched.planning.cutting import Cutter
-from hybridsched.planning.drafts import Drafted
 from hybridsched.planning.layouts import dense
 from hybridsched.planning.lowering import Lowering
 from hybridsched.planning.traffic import Traffic, bounded, timing
@@ -45,6 +46,7 @@ _RETILED_LOSS_S = 0.03
 _CUTS_FOR_SHARING = 4
 # With every label cut to 1, no node needs more room than this: three padded elements, twice.
 _BYTES_PER_NODE = 96
+_AMPLE_ROOM = 8  # an arena of this share of the budget may grow, to allow shortcuts
 _COPIES = ((3, 3), (3, 2))  # of each input and of the output, if room is left; else two
 
 
@@ -62,10 +64,12 @@ def step_costs(work: "Contraction", routine: Routine, profile: Profile) -> dict[
         sizes = resized(work.sizes, routine.cuts, extents)
         runs_at = {level: routine.count_runs(extents, level) for level in set(program.levels)}
         runs, seconds = {}, dict[int, float]()
-        for launch, level in zip(program.launches, program.levels):
+        scales = launch_scales(program, profile)
+        for launch, level, scale in zip(program.launches, program.levels, scales):
             for each, share_s in zip(launch, launch_shares_s(launch, work.dtype, profile)):
                 runs[each.step] = runs_at[level]  # a step's product is at its highest level
-                seconds[each.step] = seconds.get(each.step, 0.0) + share_s * bounded(runs_at[level])
+                spent_s = scale * share_s * bounded(runs_at[level])
+                seconds[each.step] = seconds.get(each.step, 0.0) + spent_s
         for step, count in runs.items():
             labels = work.tree.involved(step) if work.tree.steps else work.tree.terms[0]
             before = costs.get(step, StepCost(0, 0, 0.0))
@@ -258,7 +262,8 @@ class Compiler:
         self, cuts: tuple[Cut, ...], drafts: Mapping[Shape, Drafted], most_kept_bytes: float
     ) -> dict[Shape, Program]:
         levels = [level_of(term, cuts) for term in self._terms]
-        return {extents: x.assemble(levels, most_kept_bytes) for extents, x in drafts.items()}
+        ample_bytes = self._device.memory_bytes // _AMPLE_ROOM
+        return {at: x.assemble(levels, most_kept_bytes, ample_bytes) for at, x in drafts.items()}
 
     def _routine(
         self,

@@ -7,7 +7,8 @@ from hybridsched.cost.profile import Profile
 from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape, volume
 from hybridsched.model.program import as_thin
-from hybridsched.planning.drafts import Draft, Drafted, Tensor, direct_kernel
+from hybridsched.planning.assembly import Drafted
+from hybridsched.planning.drafts import Draft, Tensor, direct_kernel
 from hybridsched.planning.layouts import (
     Form,
     Layout,
@@ -61,7 +62,7 @@ class Lowering:
         if result is not output:
             self._copy(result, output)
         operands, copied = self._tree.leaves, frozenset(self._copied)
-        return Drafted(self._drafts, self._sizes, self._dtype, operands, self._on_gpu, copied)
+        return Drafted(self._drafts, self._sizes, self._dtype, operands, self._profile, copied)
 
     def free_layout(self) -> Layout | None:
         """Instead of `run`: the layout that the result takes when none is asked for."""

@@ -1,0 +1,129 @@
+"""Assembles drafts into a program: launches, levels, places in the arena and shortcuts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hybridsched.cost.profile import Profile
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape, volume
+from hybridsched.model.program import Address, Instruction, Program
+from hybridsched.planning.arena import Arena
+from hybridsched.planning.drafts import Draft, Tensor
+from hybridsched.planning.shortcuts import Span, find_spans
+
+# Steps that share a launch run early, so all their results are alive at once: keep them small.
+_SHARED_LAUNCH_ELEMENTS = 2**14
+
+
+@dataclass(frozen=True)
+class Drafted:
+    """A program's instructions, before it is settled which of them pieces share."""
+
+    drafts: Sequence[Draft]
+    sizes: Shape
+    dtype: DType
+    operands: int
+    profile: Profile
+    copied: frozenset[int]
+    """The arrays, operands and output, of which the arena holds a copy."""
+
+    def assemble(
+        self, array_levels: Sequence[int], most_kept_bytes: float, ample_bytes: float = 0
+    ) -> Program:
+        """A result above `most_kept_bytes` is made again whenever its reader runs.
+
+        An arena of up to `ample_bytes` may be larger for the sake of shortcuts.
+        """
+        level_of = self._levels(array_levels, most_kept_bytes)
+        stages: dict[int, list[Draft]] = {}
+        for draft in self.drafts:
+            stages.setdefault(level_of[draft.c], []).append(draft)
+        shares = self.profile.kind == "gpu"
+        groups = [
+            group
+            for _, stage in sorted(stages.items())
+            for group in (_shared_launches(stage, self.sizes) if shares else [[x] for x in stage])
+        ]
+        spans = find_spans(groups, level_of, self.sizes, self.dtype, self.profile)
+        program = self._placed(groups, level_of, spans, holds=False)
+        if len(program.shortcuts) < len(spans) and program.arena_bytes < ample_bytes:
+            return self._placed(groups, level_of, spans, holds=True)
+        return program
+
+    def _placed(
+        self,
+        groups: Sequence[Sequence[Draft]],
+        level_of: Mapping[Tensor, int],
+        spans: Sequence[Span],
+        holds: bool,
+    ) -> Program:
+        """With `holds`, what a span reads keeps its place until the span's result has one."""
+        sizes, dtype, arena = self.sizes, self.dtype, Arena()
+        offsets: dict[Tensor, int] = {}
+
+        def address(tensor: Tensor) -> Address:
+            if tensor.buffer is not None:
+                return Address(tensor.buffer)
+            if tensor not in offsets:
+                offsets[tensor] = arena.take(self._nbytes(tensor))
+            return Address(self.operands + 1, offsets[tensor] // dtype.itemsize)
+
+        def instruction(draft: Draft) -> Instruction:
+            kernel, b = draft.kernel(sizes), address(draft.b) if draft.b else None
+            return Instruction(kernel, address(draft.a), b, address(draft.c), draft.step)
+
+        def is_overwritten(source: Tensor, result: Tensor) -> bool:
+            if source.buffer is not None or result.buffer is not None:
+                return False
+            return -self._nbytes(source) < offsets[source] - offsets[result] < self._nbytes(result)
+
+        held_until = {x: span.stop - 1 for span in spans if holds for x in span.sources}
+        freed: dict[int, list[Tensor]] = {}
+        launches, levels, kept_bytes = [], [], 0
+        for number, group in enumerate(groups):
+            launches.append(tuple(map(instruction, group)))
+            levels.append(level_of[group[0].c])
+            for tensor in (x for each in group for x in each.sources if x.buffer is None):
+                if level_of[tensor] == levels[-1]:
+                    freed.setdefault(held_until.get(tensor, number), []).append(tensor)
+                else:
+                    kept_bytes = max(kept_bytes, self._nbytes(tensor))
+            for tensor in freed.pop(number, ()):
+                arena.give(offsets[tensor], self._nbytes(tensor))
+        shortcuts = tuple(
+            span.shortcut([address(x) for x in (*span.sources, span.result)])
+            for span in spans
+            if not any(is_overwritten(x, span.result) for x in span.sources)
+        )
+        return Program(dtype, tuple(launches), arena.nbytes, tuple(levels), kept_bytes, shortcuts)
+
+    def _levels(self, array_levels: Sequence[int], most_kept_bytes: float) -> dict[Tensor, int]:
+        levels: dict[Tensor, int] = {}
+        for draft in self.drafts:
+            levels[draft.c] = max(
+                levels[x] if x.buffer is None else array_levels[x.buffer] for x in draft.sources
+            )
+        for draft in reversed(self.drafts):
+            for tensor in draft.sources:
+                if tensor.buffer is None and self._nbytes(tensor) > most_kept_bytes:
+                    levels[tensor] = levels[draft.c]
+        return levels
+
+    def _nbytes(self, tensor: Tensor) -> int:
+        return volume(tensor.labels, self.sizes) * tensor.splits * self.dtype.itemsize
+
+
+def _shared_launches(drafts: Sequence[Draft], sizes: Shape) -> list[list[Draft]]:
+    """Small direct steps that need no large one go first, one launch for each depth."""
+    depth: dict[Tensor, int] = {}
+    early: dict[int, list[Draft]] = {}
+    late, made_here = [], {draft.c for draft in drafts}
+    for draft in drafts:
+        small = volume(draft.c.labels, sizes) * draft.c.splits <= _SHARED_LAUNCH_ELEMENTS
+        ready = all(each in depth or each not in made_here for each in draft.sources)
+        if small and ready and not (draft.gemm or draft.permutes) and draft.c.buffer is None:
+            depth[draft.c] = 1 + max(depth.get(each, 0) for each in draft.sources)
+            early.setdefault(depth[draft.c], []).append(draft)
+        else:
+            late.append([draft])
+    return [early[level] for level in sorted(early)] + late
