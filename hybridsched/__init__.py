@@ -19,11 +19,13 @@ from hybridsched.errors import (
 )
 
 if TYPE_CHECKING:
+    from hybridsched import linalg
     from hybridsched.api import Plan, compute, contract, contract_many, plan, put
     from hybridsched.connecting import connect
     from hybridsched.formats import load, load_graph, load_network, save, save_graph, save_network
     from hybridsched.interop import from_symmray, from_tenpy, to_symmray, to_tenpy
     from hybridsched.model.blocks.legs import Leg
+    from hybridsched.model.task import Task
     from hybridsched.runtime.arrays import Resident
     from hybridsched.runtime.blocks.compression import compress
     from hybridsched.runtime.blocks.factorisations import eigh, qr, svd
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from hybridsched.runtime.lazy.array import Lazy, lazy
     from hybridsched.runtime.lazy.local import GraphPlan
     from hybridsched.runtime.loop import Loop
+    from hybridsched.runtime.own_tasks.summing import sum_tasks
     from hybridsched.runtime.timeline import Timeline
     from hybridsched.simulation import simulate
 
@@ -54,6 +57,7 @@ __all__ = [
     "MemoryLimitError",
     "Plan",
     "Resident",
+    "Task",
     "Timeline",
     "UnknownJobError",
     "compress",
@@ -66,6 +70,7 @@ __all__ = [
     "from_tenpy",
     "lanczos",
     "lazy",
+    "linalg",
     "load",
     "load_graph",
     "load_network",
@@ -76,6 +81,7 @@ __all__ = [
     "save_graph",
     "save_network",
     "simulate",
+    "sum_tasks",
     "svd",
     "to_symmray",
     "to_tenpy",
@@ -100,10 +106,14 @@ _MODULES = {
     "Resident": "runtime.arrays",
     "compress": "runtime.blocks.compression",
     "lanczos": "runtime.blocks.lanczos",
+    "Task": "model.task",
+    "sum_tasks": "runtime.own_tasks.summing",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "linalg":
+        return importlib.import_module("hybridsched.linalg")
     if name not in _MODULES:
         raise AttributeError(f"module 'hybridsched' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"hybridsched.{_MODULES[name]}"), name)

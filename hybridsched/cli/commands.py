@@ -10,6 +10,7 @@ from hybridsched.cli import jobs, machines, output, results, service
 from hybridsched.cli.mps.commands import dmrg, tebd
 from hybridsched.cli.networks import plan, run
 from hybridsched.cli.options import Json
+from hybridsched.cli.triples import triples
 from hybridsched.formats.machine_file import check_machine_name, save_machine
 from hybridsched.model.units import format_bytes, format_seconds
 from hybridsched.runtime.machine import CPU, this_machine
@@ -106,6 +107,7 @@ app.command()(jobs.cancel)
 app.command()(jobs.delete)
 app.command()(tebd)
 app.command()(dmrg)
+app.command()(triples)
 
 
 def _cell(key: str, value: Any) -> object:

@@ -27,7 +27,7 @@ from hybridsched.runtime.arrays import Blocked, as_operand, on_host
 from hybridsched.runtime.functions import Sent
 from hybridsched.runtime.jobs.conductor import Conductor
 from hybridsched.runtime.jobs.dispatch import Facilities
-from hybridsched.runtime.jobs.job import Job
+from hybridsched.runtime.jobs.job import Job, Reporter
 from hybridsched.runtime.jobs.submission import Submission
 from hybridsched.runtime.jobs.supplies import ClusterResident, lease_shared
 from hybridsched.runtime.jobs.terms import Terms
@@ -35,11 +35,11 @@ from hybridsched.runtime.launcher import Workers, check_protocol
 from hybridsched.runtime.lazy.running import connections
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.report import function_report
-from hybridsched.runtime.request import parse_device, parse_options
+from hybridsched.runtime.request import Options, parse_device, parse_options
 from hybridsched.runtime.shared import SharedBlock, reference
 from hybridsched.runtime.worker_profiles import count
 from hybridsched.scheduling.feedback import Ledger
-from hybridsched.scheduling.router import Snapshot, route
+from hybridsched.scheduling.router import Schedule, Snapshot, route
 
 _DASHBOARD_PORT = 8787
 _SCHEDULER_CONFIG = {
@@ -180,6 +180,17 @@ class Connection:
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"dashboard at {self.dashboard_link}"
         return f"<{type(self).__name__} {self.address}, {state}>"
+
+    def _submit_tasks(
+        self,
+        plan: Callable[[Snapshot], Schedule],
+        arrays: Sequence[Any],
+        options: Options,
+        reporter: Reporter,
+    ) -> Job:
+        submission = Submission(self._facilities, self._members, options, Terms())
+        self._jobs.add(job := submission.own_tasks(plan, arrays, reporter))
+        return job
 
     def _stop(self) -> None:
         """Stop what this object started."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from hybridsched.backends.cpu.engine import OnPiece
 from hybridsched.cost.operation import HOST, ON_HOST, Operand, Operation
+from hybridsched.cost.own_task import OwnTask
 from hybridsched.cost.profile import Device
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
@@ -19,6 +20,7 @@ from hybridsched.planning.chain import Chain
 from hybridsched.runtime.arrays import element_strides
 from hybridsched.runtime.chains import ChainRun
 from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.own_tasks.running import run_own_task
 
 Run = Callable[[Sequence[Any], OnPiece], None]
 """Takes the operands and then the output."""
@@ -95,6 +97,8 @@ def _operand(shape: Shape, strides: Shape | None, dtype: DType, gpu: int | None)
 def _load(operation: Operation, device: Device, arrays: tuple[Operand, ...]) -> Run:
     if isinstance(operation, Chain):
         return ChainRun(operation, operation.fit(device, arrays))
+    if isinstance(operation, OwnTask):
+        return functools.partial(run_own_task, operation, device, arrays)
     machine, routine = this_machine(), operation.routine(device, arrays)
     if isinstance(routine, Routine):
         engine = machine.cpu if device.kind == "cpu" else machine.gpu(device.name)

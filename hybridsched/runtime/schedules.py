@@ -29,7 +29,7 @@ def whole_schedules(
     schedules = [route(graph, snapshot)]
     for device in snapshot.devices:
         if device.name not in schedules[0].devices:
-            idle = _others(snapshot, [device], _tried(device))
+            idle = others(snapshot, [device], _tried(device))
             with contextlib.suppress(DeviceError, MemoryLimitError):
                 schedules.append(route(graph, replace(snapshot, idle=idle)))
     return sorted(schedules, key=lambda each: each.predicted_s)
@@ -49,7 +49,7 @@ def in_quickest_layout(work: Operation, schedule: Schedule, snapshot: Snapshot) 
         return schedule
     strides = dict(zip(order, dense_strides([shape[axis] for axis in order])))
     output = replace(first.arrays[-1], strides=tuple(strides[axis] for axis in sorted(order)))
-    idle = _others(snapshot, [first.device], _tried(first.device))
+    idle = others(snapshot, [first.device], _tried(first.device))
     other = route(whole_graph(work, (*first.arrays[:-1], output)), replace(snapshot, idle=idle))
     # A tie goes to the free layout: one plain product keeps to its prediction best.
     return other if other.predicted_s < 1.1 * schedule.predicted_s else schedule
@@ -77,12 +77,12 @@ def cut_schedule(
     run_s = whole.routes[0].predicted_s
     wanted = short_tasks and run_s > 2 * LONGEST_TASK_S
     best, best_s = None, whole.predicted_s
-    for team in _teams(snapshot):
+    for team in teams(snapshot):
         mixed = len({device.kind for device in team}) > 1
         margin = _MIXED_DEVICES if mixed else _FOR_SHORT_TASKS if wanted else _LIKE_DEVICES
         if run_s < 2 * least_task_s(len(team)) or _ideal_s(whole, team) > margin * best_s:
             continue
-        idle = _others(snapshot, team, "left idle: the job ends no sooner with it")
+        idle = others(snapshot, team, "left idle: the job ends no sooner with it")
         fastest = whole.routes[0].device.profile
         for graph in cut_graphs(work, arrays, fastest, len(team), run_s):
             if 2 * graph.host_bytes <= host_bytes:
@@ -93,7 +93,7 @@ def cut_schedule(
     return best
 
 
-def _teams(snapshot: Snapshot) -> Iterator[Sequence[Device]]:
+def teams(snapshot: Snapshot) -> Iterator[Sequence[Device]]:
     kinds = {device.kind for device in snapshot.devices}
     for kind in sorted(kinds, reverse=True):
         yield [device for device in snapshot.devices if device.kind == kind]
@@ -115,6 +115,6 @@ def _tried(device: Device) -> str:
     return f"{device.name} is tried against it by the clock"
 
 
-def _others(snapshot: Snapshot, team: Sequence[Device], reason: str) -> dict[str, str]:
+def others(snapshot: Snapshot, team: Sequence[Device], reason: str) -> dict[str, str]:
     names = {device.name for device in team}
     return {device.name: reason for device in snapshot.devices if device.name not in names}

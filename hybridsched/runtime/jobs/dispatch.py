@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ import numpy as np
 from distributed import Client, Future
 
 from hybridsched.backends.host_memory import Array, HostPool
+from hybridsched.cost.own_task import OwnTask
 from hybridsched.cost.profile import Device
 from hybridsched.errors import ClusterError, JobCancelledError
 from hybridsched.model.dtypes import DType
@@ -231,7 +233,7 @@ class Dispatcher:
         if ticket.handle not in self._flying:
             return
         member = self._flying[ticket.handle][1]
-        prefix = "sum-slices" if name == "sum" else f"contract-{name}-{ticket.kind}"
+        prefix = _prefix(ticket, name)
         key, self._submitted = (f"{prefix}-{ticket.job}", self._submitted), self._submitted + 1
         future = self._client.submit(
             functools.partial(tasks.perform, ticket),
@@ -284,3 +286,10 @@ class Dispatcher:
         if futures and self._client.status == "running":
             with contextlib.suppress(OSError):
                 self._client.cancel(futures)
+
+
+def _prefix(ticket: Ticket, name: str) -> str:
+    """Dask ends a task's name at the first word that is not all letters."""
+    if isinstance(ticket.operation, OwnTask):
+        return "-".join(("task", *re.findall(r"[^\W\d_]+", name), ticket.kind))
+    return "sum-slices" if name == "sum" else f"contract-{name}-{ticket.kind}"

@@ -15,7 +15,7 @@ from hybridsched.runtime import placement, roster, shared
 from hybridsched.runtime.arrays import as_operands, host_copy
 from hybridsched.runtime.jobs import drafting
 from hybridsched.runtime.jobs.dispatch import Dispatcher, Facilities
-from hybridsched.runtime.jobs.job import Job
+from hybridsched.runtime.jobs.job import Job, Reporter
 from hybridsched.runtime.jobs.journal import SAVED_BYTES_PER_S
 from hybridsched.runtime.jobs.supplies import ClusterResident, Supplies
 from hybridsched.runtime.jobs.terms import Terms
@@ -50,6 +50,21 @@ class Submission:
             wanted = Wanted(roots, self._options, parse_host_limit(host_limit))
             return self._graph(wanted, outs_for(roots, out))
         return self._contraction(*split_arguments(arguments))
+
+    def own_tasks(
+        self, plan: Callable[[Snapshot], Schedule], arrays: Sequence[Any], reporter: Reporter
+    ) -> Job:
+        """The job's value has a row for each task."""
+        facilities, ledger = self._facilities, self._facilities.ledger
+        slowdown = ledger.slowdown(time.monotonic())
+        schedule = plan(replace(self._seen(), backlog_s=ledger.backlog_s(), slowdown=slowdown))
+        graph, operands = schedule.graph, [*map(drafting.by_reference, arrays)]
+        terms = np.empty(graph.shapes[graph.results[0]], graph.tasks[0].operation.dtype)
+        supplies = Supplies(facilities.client, facilities.pool, operands, {})
+        job = Job(schedule, self._started_s, reporter)
+        dispatcher = self._dispatcher(schedule, supplies, {graph.results[0]: terms})
+        dispatcher.start(job, lambda: terms, lambda: None)
+        return job
 
     def _contraction(self, subscripts: str | Subscripts, values: Sequence[Any]) -> Job:
         facilities, options, free_bytes = self._facilities, self._options, self._free_bytes()

@@ -1,0 +1,72 @@
+"""The `triples` command."""
+
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import hybridsched as hs
+from hybridsched.cli import output
+from hybridsched.cli.options import (
+    CpuWorkers,
+    Device,
+    Gpus,
+    InProcess,
+    Json,
+    Limit,
+    Protocol,
+    Scheduler,
+    check_one_place,
+    embedded,
+)
+from hybridsched.runtime.report import Report
+from hybridsched.runtime.request import parse_options
+
+File = Annotated[Path, typer.Argument(help="An .npz with t1, t2, ovvv, ovoo, ovov and mo_energy.")]
+
+
+def triples(
+    file: File,
+    device: Device = "auto",
+    memory_limit: Limit = None,
+    scheduler: Scheduler = None,
+    in_process: InProcess = False,
+    cpu_workers: CpuWorkers = None,
+    gpus: Gpus = None,
+    protocol: Protocol = None,
+    json: Json = False,
+) -> None:
+    """Compute the closed-shell (T) energy, on an embedded cluster unless told otherwise."""
+    from hybridsched.apps.triples import energy
+    from hybridsched.apps.triples.files import opened
+
+    parse_options(None, "auto", device, memory_limit)
+    check_one_place(in_process, scheduler, cpu_workers, gpus, protocol)
+    reports: list[Report] = []
+    with opened(file) as arrays, contextlib.ExitStack() as stack:
+        cluster = link = None
+        if not in_process:
+            cluster = stack.enter_context(
+                hs.connect(scheduler)
+                if scheduler
+                else embedded(device, cpu_workers, gpus, protocol)
+            )
+            link = cluster.dashboard_link
+            output.note(f"dashboard: {link}")
+        e_t = energy(
+            **arrays,
+            device=device,
+            memory_limit=memory_limit,
+            cluster=cluster,
+            progress=stack.enter_context(output.progress_bar()),
+            report=reports.append,
+        )
+    occupied, virtual = arrays["t1"].shape
+    if json:
+        record = {"e_t": e_t, "occupied": occupied, "virtual": virtual, "dashboard_link": link}
+        output.print_json({**record, **(reports[0].to_dict() if reports else {})})
+        return
+    for report in reports:
+        print(report, end="\n\n")
+    print(f"{occupied} occupied and {virtual} virtual orbitals: e_t = {e_t:.14g}")

@@ -1,0 +1,1 @@
+"""Plans and runs the tasks of a workload that brings its own kernels."""
