@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -42,18 +42,16 @@ def triples(
     from hybridsched.apps.triples.files import opened
 
     parse_options(None, "auto", device, memory_limit)
-    check_one_place(in_process, scheduler, cpu_workers, gpus, protocol)
+    workers = cpu_workers, gpus, protocol
+    check_one_place(in_process, scheduler, *workers)
     reports: list[Report] = []
     with opened(file) as arrays, contextlib.ExitStack() as stack:
-        cluster = link = None
+        cluster: Any = None
         if not in_process:
-            cluster = stack.enter_context(
-                hs.connect(scheduler)
-                if scheduler
-                else embedded(device, cpu_workers, gpus, protocol)
-            )
-            link = cluster.dashboard_link
-            output.note(f"dashboard: {link}")
+            cluster = hs.connect(scheduler) if scheduler else embedded(device, *workers)
+            stack.enter_context(cluster)
+            output.note(f"dashboard: {cluster.dashboard_link}")
+        link = cluster and cluster.dashboard_link
         e_t = energy(
             **arrays,
             device=device,

@@ -19,7 +19,7 @@ class Cubes(NamedTuple):
     edge: int
 
     @property
-    def count(self) -> int:
+    def held(self) -> int:
         return 1 if self.edge == self.occupied else 6
 
     @property
@@ -39,7 +39,7 @@ class Cubes(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return 8 * max(self.count * self.edge * (self.edge * (self.edge | 1) | 1), 32)
+        return 8 * max(self.held * self.edge * (self.edge * (self.edge | 1) | 1), 32)
 
     @property
     def triples(self) -> int:
@@ -49,7 +49,7 @@ class Cubes(NamedTuple):
     def source(self) -> str:
         macros = {
             **{"OCCUPIED": self.occupied, "RANKS": self.ranks, "EDGE": self.edge},
-            **{"CUBES": self.count, "GROUPS": self.groups, "THREADS": self.threads},
+            **{"CUBES": self.held, "GROUPS": self.groups, "THREADS": self.threads},
             "RESIDENT": self.resident,
         }
         text = files(__package__).joinpath("reduce.cu").read_text(encoding="utf-8")

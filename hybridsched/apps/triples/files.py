@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 _NEEDED = ("t1", "t2", "ovvv", "ovoo", "ovov", "mo_energy")
 _BY_SPIN = re.compile(r"(t1|mo_energy)_?(a|b|alpha|beta)|t2_?(aa|ab|bb|aaaa|abab|bbbb)", re.I)
 _LOADED_BYTES = 2**20  # larger entries are read by range
+_UNPACKING_BYTES = 2**22  # at a time
 
 
 def from_file(path: str | os.PathLike[str], **options: Any) -> float:
@@ -79,5 +80,5 @@ def _entry(
             return hs.lazy(f"{file}:{info.filename}")
         unpacked = stack.enter_context(scratch_file(info.file_size))
         with archive.open(info) as source, unpacked.open("wb") as target:
-            shutil.copyfileobj(source, target, 2**22)
+            shutil.copyfileobj(source, target, _UNPACKING_BYTES)
         return hs.lazy(unpacked)

@@ -28,7 +28,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     _check_shapes({name: tuple(array.shape) for name, array in arrays.items()})
     for name in arrays.keys() & _SMALL:
         array = arrays[name]
-        array = array.get() if hasattr(array, "__cuda_array_interface__") else array
+        array = array.get() if type(array).__module__.startswith("cupy") else array
         arrays[name] = np.asarray(array, np.float64)
         if not np.isfinite(arrays[name]).all():
             raise hs.InputError(f"{name} has values that are not finite")
