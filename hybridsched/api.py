@@ -41,6 +41,7 @@ from hybridsched.runtime.request import Options, parse_device, parse_host_limit,
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
     from hybridsched.runtime.lazy.local import GraphPlan
+    from hybridsched.runtime.tuning.ahead import TunedStep
 
 
 def contract(
@@ -192,6 +193,23 @@ class Plan:
         self._call = call
         return call(arrays, out, progress)
 
+    def tune(self, *operands: Any) -> tuple["TunedStep", ...]:
+        """Time generated kernels against the libraries now, rather than during repeated runs.
+
+        The choices are stored, for every later run of these steps on this model of GPU. It works
+        on arrays of its own, in the layouts of `operands` or else of the last run, and also as if
+        those were all on the GPU. It gives a record of each step that it timed: none without a GPU.
+        """
+        from hybridsched.runtime.tuning.ahead import tune_call
+
+        if not isinstance(call := self._call, Call):
+            return ()  # block kernels follow tables, and have nothing to generate
+        arrays = as_operands(operands)
+        if steps := tune_call(call.for_operands(arrays, None) if arrays else call):
+            self._calls = Recent(16)  # so that routes are made again, with the new times
+            self._call = call.for_operands(arrays, None) if arrays else call
+        return steps
+
     @property
     def path(self) -> list[tuple[int, ...]]:
         """In opt_einsum's format."""
@@ -260,6 +278,8 @@ def _clear_of(out: Any, values: Sequence[Any]) -> list[Any]:
 
 
 def _planned(value: Any, dtype: DType, number: int) -> Any:
+    if isinstance(value, Planned):
+        return value
     if not isinstance(value, tuple | list) or not all(
         isinstance(extent, numbers.Integral) for extent in value
     ):

@@ -11,6 +11,7 @@ from hybridsched.cli.mps.commands import dmrg, tebd
 from hybridsched.cli.networks import plan, run
 from hybridsched.cli.options import Json
 from hybridsched.cli.triples import triples
+from hybridsched.cli.tuning import tune
 from hybridsched.formats.machine_file import check_machine_name, save_machine
 from hybridsched.model.units import format_bytes, format_seconds
 from hybridsched.runtime.machine import CPU, this_machine
@@ -27,6 +28,7 @@ app = typer.Typer(
 
 app.command()(run)
 app.command()(plan)
+app.command()(tune)
 
 
 @app.command()

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 Kind = Literal["cpu", "gpu"]
 
@@ -53,6 +53,18 @@ class Link:
     """Both directions together, while both are busy."""
 
 
+class Tuned(NamedTuple):
+    """The quickest way that was timed on a problem."""
+
+    kernel: str
+    seconds: float
+
+
+class Tunings(Protocol):
+    def get(self, key: str, /) -> Tuned | None:
+        """By a problem's key."""
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     kind: Kind
@@ -69,8 +81,7 @@ class Profile:
     """By bytes read and written."""
     memory_bytes_per_s: float
     link: Link | None = None
-    tuned: Mapping[str, float] = field(default_factory=dict, repr=False)
-    """The measured seconds of the quickest way to run each tuned problem, by its key."""
+    tuned: Tunings = field(default_factory=dict[str, Tuned], repr=False)
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,9 @@ class Instruction:
     """The step of the tree that it belongs to."""
 
 
+Launches = tuple[tuple[Instruction, ...], ...]
+
+
 @dataclass(frozen=True)
 class Shortcut:
     """One generated kernel can take the place of the launches from `first` up to `stop`."""
@@ -95,6 +98,8 @@ class Shortcut:
     """Predicted, for those launches."""
     generated_s: float
     """Predicted, for a good generated kernel."""
+    rivals: tuple[Launches, ...] = ()
+    """Other ways through cuBLAS that are predicted to come close, and that the arena holds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +110,7 @@ class Program:
     """
 
     dtype: DType
-    launches: tuple[tuple[Instruction, ...], ...]
+    launches: Launches
     arena_bytes: int
     levels: tuple[int, ...] = ()
     """For each launch, in rising order, how many of a routine's outer cuts it has to follow.
@@ -151,6 +156,15 @@ def as_thin(direct: Direct) -> Thin | None:
         if small and iterations(rows) >= _LEAST_THIN_ROWS and not any(x.a for x in columns):
             return Thin(swapped, tuple(rows), tuple(columns), tuple(summed))
     return None
+
+
+def kernel_name(kernel: Kernel, on_gpu: bool) -> str:
+    if isinstance(kernel, Gemm):
+        shape = "x".join(str(loop.extent) for loop in (kernel.m, kernel.n, kernel.k))
+        return f"{kernel.count} gemms {shape}" if kernel.batch else f"gemm {shape}"
+    if isinstance(kernel, Permute):
+        return "permute"
+    return "thin" if on_gpu and as_thin(kernel) else "direct"
 
 
 def iterations(loops: Iterable[Loop]) -> int:

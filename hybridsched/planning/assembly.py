@@ -1,7 +1,7 @@
 """Assembles drafts into a program: launches, levels, places in the arena and shortcuts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hybridsched.cost.profile import Profile
 from hybridsched.model.dtypes import DType
@@ -26,6 +26,8 @@ class Drafted:
     profile: Profile
     copied: frozenset[int]
     """The arrays, operands and output, of which the arena holds a copy."""
+    rivals: tuple["Drafted", ...] = ()
+    """Other ways to do all of it."""
 
     def assemble(
         self, array_levels: Sequence[int], most_kept_bytes: float, ample_bytes: float = 0
@@ -47,8 +49,16 @@ class Drafted:
         spans = find_spans(groups, level_of, self.sizes, self.dtype, self.profile)
         program = self._placed(groups, level_of, spans, holds=False)
         if len(program.shortcuts) < len(spans) and program.arena_bytes < ample_bytes:
-            return self._placed(groups, level_of, spans, holds=True)
-        return program
+            program = self._placed(groups, level_of, spans, holds=True)
+        if [(x.first, x.stop) for x in program.shortcuts] != [(0, len(groups))] or not self.rivals:
+            return program
+        others = [each.assemble(array_levels, 0) for each in self.rivals]
+        others = [x for x in others if x.arena_bytes <= max(ample_bytes, program.arena_bytes)]
+        return replace(
+            program,
+            arena_bytes=max(each.arena_bytes for each in (program, *others)),
+            shortcuts=(replace(program.shortcuts[0], rivals=tuple(x.launches for x in others)),),
+        )
 
     def _placed(
         self,

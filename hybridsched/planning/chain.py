@@ -15,11 +15,13 @@ from hybridsched.model.dtypes import DType, gpu_supports
 from hybridsched.model.network import Shape, Term, dense_strides, fold
 from hybridsched.model.units import KIB, rounded_down
 from hybridsched.planning.contraction import Contraction
+from hybridsched.planning.sums import Summed, find_sums
 from hybridsched.planning.tree import Tree
 
 OUTPUT, SCRATCH = -1, -2
 _PER_LINK_S = {"cpu": 5e-6, "gpu": 4e-5}  # Python, for a link's views and its launch
 _PACKED_BYTES = 256 * KIB
+_MINOR = 16  # an input this much smaller than the output gains nothing by being streamed
 _FEW_OPERANDS = 4  # a link with more packs its own
 
 
@@ -65,6 +67,8 @@ class Fitted:
     makes_output: bool
     """Whether the output is made on the GPU, and copied out at the end."""
     demand: Demand
+    sums: dict[int, Summed]
+    """By their first links."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +133,10 @@ class Chain:
             read = (math.prod(self._read[i].shape) * x.dtype.itemsize for i, x in enumerate(inputs))
             copies_s += (sum(read) + math.prod(self.shape) * itemsize) / rate
         python_s = len(self.links) * _PER_LINK_S[device.kind]
+        sums = find_sums(self.links, linked, inner) if link else {}
+        for each in sums.values():
+            if tuned := device.profile.tuned.get(each.problem.key):
+                python_s += tuned.seconds - each.library_s
         demand = Demand(
             total_s=total("total_s") + copies_s + python_s,
             compute_s=total("compute_s") + python_s,
@@ -139,7 +147,7 @@ class Chain:
             pieces=total("pieces"),
             multiply_adds=total("multiply_adds"),
         )
-        return Fitted(inner, linked, list(staged), list(packed), makes_output, demand)
+        return Fitted(inner, linked, list(staged), list(packed), makes_output, demand, sums)
 
     @cached_property
     def _read(self) -> dict[int, _Reading]:
@@ -162,9 +170,11 @@ class Chain:
             nbytes = math.prod(shape) * each.dtype.itemsize
             if each.homes != ON_HOST or each.resident or _allocated(nbytes) > room:
                 continue
+            # Terms whose operands are all there can be summed by one kernel.
+            is_minor = uses == 1 and _MINOR * math.prod(shape) <= math.prod(self.shape)
             if is_for_small_links and nbytes <= _PACKED_BYTES and each.dtype == self.dtype:
                 packed[i], room = nbytes, room - nbytes
-            elif uses > 1 and each.dtype.isnative and gpu_supports(each.dtype):
+            elif (uses > 1 or is_minor) and each.dtype.isnative and gpu_supports(each.dtype):
                 staged[i], room = nbytes, room - _allocated(nbytes)
         return staged, packed
 

@@ -1,6 +1,7 @@
 """Turns a tree into a device's program: a kernel for each step and a layout for each result."""
 
 from collections.abc import Sequence, Set
+from dataclasses import replace
 
 from hybridsched.cost.predict import kernel_s
 from hybridsched.cost.profile import Profile
@@ -30,6 +31,8 @@ _LEAST_TERMS_PER_SPLIT = 2**13
 _MANY_STEPS = 8
 # With a factor of up to this many elements, the thin kernel waits for memory alone.
 _SURELY_THIN = 256
+# The routes of a step this long that are predicted within this of the best are left to the clock.
+_RIVALLED_S, _CLOSE, _MOST_ROUTES = 1e-4, 1.6, 4
 
 
 class Lowering:
@@ -54,13 +57,37 @@ class Lowering:
         self._drafts: list[Draft] = []
         self._copied: set[int] = set()
         self._step = 0
+        self._forms: dict[tuple[bool, ...], tuple[float, Form]] = {}
+        """The quickest of the last step's forms for each choice of the arrays to permute."""
+        self._chosen: Form | None = None
 
     def run(self) -> Drafted:
         output = self._arrays[-1]
         # NumPy's kernels cannot add to their output, so a last copy does.
         result = self._contract(None if self._accumulates and not self._on_gpu else output)
-        if result is not output:
-            self._copy(result, output)
+        drafted = self._drafted(result)
+        if not self._has_rivals or self._chosen is None:
+            return drafted
+        ranked = sorted(self._forms.values(), key=lambda each: each[0])
+        rivals = []
+        for seconds, form in ranked[:_MOST_ROUTES]:
+            if form is not self._chosen and _RIVALLED_S <= seconds <= _CLOSE * ranked[0][0]:
+                self._drafts = []
+                left, right = (self._arrays[node] for node in self._tree.steps[0])
+                rivals.append(self._drafted(self._gemm(left, right, form, output)))
+        return replace(drafted, rivals=tuple(rivals))
+
+    @property
+    def _has_rivals(self) -> bool:
+        """In a longer tree, the layouts of the steps' results would suit only one route."""
+        terms = self._tree.array_terms
+        if not self._on_gpu or len(terms) != 3:
+            return False
+        return all(sum(x in term for term in terms) > 1 for x in terms[0] + terms[1])
+
+    def _drafted(self, result: Tensor) -> Drafted:
+        if result is not self._arrays[-1]:
+            self._copy(result, self._arrays[-1])
         operands, copied = self._tree.leaves, frozenset(self._copied)
         return Drafted(self._drafts, self._sizes, self._dtype, operands, self._profile, copied)
 
@@ -121,6 +148,7 @@ class Lowering:
         wanted = target.layout if target else None
         if volume(kept, self._sizes) <= _SMALL_RESULT // 16:
             summed_next = frozenset()
+        forms = self._forms = {}
         best, best_s = None, self._direct_s(left, right, kept, wanted, summed_next)
         for form in gemm_forms(*sides, set(kept), self._sizes, wanted, summed_next):
             copies_s = self._result_s(form.result, wanted, summed_next)
@@ -130,10 +158,14 @@ class Lowering:
             if copies_s >= best_s:
                 continue
             seconds = copies_s + kernel_s(form.gemm, self._dtype, self._profile)
+            permuted = form.left is left.layout, form.right is right.layout, form.result is wanted
+            if permuted not in forms or seconds < forms[permuted][0]:
+                forms[permuted] = seconds, form
             if seconds < 0.97 * best_s:  # within the model's noise, the order of the forms decides
                 best, best_s = form, seconds
             if not copies_s and not form.gemm.batch:
                 break
+        self._chosen = best
         if best is None:
             return self._direct(left, right, kept, target)
         return self._gemm(left, right, best, target)

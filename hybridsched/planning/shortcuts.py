@@ -90,7 +90,8 @@ def _span(
     drafts = [draft for (draft,) in launches[first:stop]]
     made, result = {draft.c for draft in drafts}, drafts[-1].c
     read = [x for draft in drafts for x in draft.sources]
-    sources = tuple(x for x in read if x not in made)
+    # Operands come in their own order, so that the problem does not depend on the route.
+    sources = tuple(sorted((x for x in read if x not in made), key=lambda x: x.buffer or 0))
     if made.difference(read) != {result} or len(sources) > _MOST_OPERANDS:
         return None
     if any(x.splits > 1 for x in (*sources, result)):
@@ -98,7 +99,8 @@ def _span(
     node, steps = {tensor: i for i, tensor in enumerate(sources)}, []
     for draft in drafts:
         if draft.b is not None:
-            steps.append((node[draft.a], node[draft.b]))
+            pair = node[draft.a], node[draft.b]
+            steps.append((min(pair), max(pair)))
         node[draft.c] = len(sources) + len(steps) - 1 if draft.b else node[draft.a]
     layouts = [x.final_layout(sizes) for x in (*sources, result)]
     axes = fused_axes(layouts, sizes)

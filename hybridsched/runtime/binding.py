@@ -25,6 +25,7 @@ from hybridsched.runtime.arrays import (
     Resident,
     delivered,
     folded,
+    homes,
     is_cupy,
     make_room,
     on_host,
@@ -121,6 +122,11 @@ class Binding:
         """That of the last run, or before any, of the first. None if there is nothing to do."""
         routes = self._routes
         return routes.schedules[routes.last[0]] if routes.schedules else None
+
+    @property
+    def rivals(self) -> Sequence[Schedule]:
+        """The schedules that repeated runs choose between."""
+        return self._routes.schedules
 
     @property
     def slices(self) -> dict[Hashable, int]:
@@ -230,14 +236,19 @@ class _Runner:
     """Brings the arrays to a schedule's devices, runs it and delivers the result."""
 
     def __init__(self, call: Binding, schedule: Schedule, operands: Sequence[Any]) -> None:
-        self._schedule, self._result_home, self._has_cupy = schedule, call._home, call._has_cupy
+        self._schedule, self._result_home = schedule, call._home
         self._route = schedule.routes[0]
         self._whole = len(schedule.routes) == 1
         device, expression = self._route.device, call.expression
         self._home = device.name if self._whole and device.kind == "gpu" else HOST
         planned = self._route.arrays[:-1] if self._whole else [None] * len(operands)
         self._there = [bool(x and (x.resident or self._home in x.homes)) for x in planned]
-        self._plain = all(isinstance(x, np.ndarray | placement.Planned) for x in operands)
+        self._plain = all(
+            isinstance(x, np.ndarray | placement.Planned) or (is_cupy(x) and self._home in homes(x))
+            for x in operands
+        )
+        waits = call._has_cupy and self._home != HOST
+        self._wait = this_machine().gpu(self._home).wait_for_caller if waits else None
         self._folds = [(i, expression.axes[i]) for i in expression.folded]
         self._shape = expression.network.shape
         self._run: Run | None = None
@@ -250,8 +261,6 @@ class _Runner:
         if self._run is None:
             check_will_end(self._schedule.predicted_s)
         home = self._home
-        if self._has_cupy and home != HOST:
-            this_machine().gpu(home).wait_for_caller()
         if self._plain:
             arrays = [*operands]
         else:  # as planned, wherever else a resident has been since
@@ -261,6 +270,8 @@ class _Runner:
             arrays[i] = folded(arrays[i], axes)
         made = out if out is not None and self._result_home in (HOST, home) else self._new_output()
         arrays.append(made)
+        if self._wait:
+            self._wait()
         if self._whole:
             run = self._run or metered("planning", self._load)(arrays)
             run(arrays, progress and self._counter(progress))

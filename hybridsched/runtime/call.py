@@ -42,8 +42,8 @@ class Call(Binding):
         dtype, devices = compute_dtype(result), functools.partial(placement.usable_devices, options)
         self.tree = tree or find_tree(network, dtype, options, devices, reused)
         self.pairs = self.tree.steps
-        work = Contraction(self.tree, network.sizes, dtype)
-        super().__init__(work, expression, result, operands, out, options, exact)
+        self.work = Contraction(self.tree, network.sizes, dtype)
+        super().__init__(self.work, expression, result, operands, out, options, exact)
 
     def report(self) -> Report:
         return make_report(self.expression, self.dtype, *self.last_run())

@@ -32,8 +32,10 @@ def layout_of(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Has
             layout.append((each.shape, each.strides, each.dtype))
         elif isinstance(each, Blocked):  # as `signature` has it, without the call
             layout.append((each._structure.key, getattr(each._data, "_signature", each.dtype)))
-        elif isinstance(each, Resident) or is_cupy(each):
-            layout.append(signature(each))
+        elif isinstance(each, Resident):
+            layout.append(each._signature)
+        elif is_cupy(each):
+            layout.append((each.shape, each.strides, each.dtype, each.data.device_id))
         else:
             return layout_of(as_operands(values), out)
     return values, (*layout,) if out is None else (*layout, "out", signature(out))

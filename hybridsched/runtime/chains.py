@@ -1,6 +1,7 @@
 """Runs the links of a chain on one device of this process."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from time import perf_counter
@@ -62,15 +63,29 @@ class ChainRun:
             start += each.nbytes
 
     def _run(self, wholes: Sequence[Any], on_piece: OnPiece, may_queue: bool) -> None:
-        runs, device = dict[int, Any](), self._fitted.device
-        for (work, uses), planned in zip(self._chain.links, self._fitted.arrays):
-            if (run := runs.get(id(planned))) is None:
-                run = runs[id(planned)] = self._engine.prepare(work.routine(device, planned))
-            views = [_view(wholes[use.array], use) for use in uses]
-            if may_queue and run.can_queue:
-                run.queue(views)
-            else:
-                run(views, on_piece)
+        runs, device, links = dict[int, Any](), self._fitted.device, self._chain.links
+
+        def run_links(first: int, stop: int) -> None:
+            for (work, uses), planned in zip(links[first:stop], self._fitted.arrays[first:stop]):
+                if (run := runs.get(id(planned))) is None:
+                    run = runs[id(planned)] = self._engine.prepare(work.routine(device, planned))
+                views = [_view(wholes[use.array], use) for use in uses]
+                if may_queue and run.can_queue:
+                    run.queue(views)
+                else:
+                    run(views, on_piece)
+
+        done = 0
+        for first, summed in self._fitted.sums.items():
+            run_links(done, first)
+            done = first + len(summed.problem.summands)
+            uses = [x for link in links[first:done] for x in link.uses[:-1]]
+            views = [_view(wholes[x.array], x) for x in (*uses, links[first].uses[-1])]
+            apart = functools.partial(run_links, first, done)
+            self._engine.run_sum(
+                summed.problem, views, links[first].work.adds, summed.saving_s, apart
+            )
+        run_links(done, len(links))
 
 
 @contextlib.contextmanager

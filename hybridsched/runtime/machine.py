@@ -19,6 +19,7 @@ from hybridsched.cost.profile import Profile
 from hybridsched.cost.records import profile_from_record, profile_to_record
 from hybridsched.errors import DeviceError
 from hybridsched.runtime import hardware, store
+from hybridsched.runtime.tuning.records import with_tunings
 
 if TYPE_CHECKING:
     from hybridsched.backends.gpu.engine import GpuEngine
@@ -68,9 +69,11 @@ class Machine:
         if (engine := self._engines.get(name)) is None:
             with self._lock:
                 from hybridsched.backends.gpu.engine import GpuEngine
+                from hybridsched.runtime.tuning.tuner import Tuner
 
                 if name not in self._engines:
-                    self._engines[name] = GpuEngine(int(name[3:]), self.staging_threads)
+                    tuner = functools.partial(Tuner, lambda: self.profile(name), self.cores)
+                    self._engines[name] = GpuEngine(int(name[3:]), self.staging_threads, tuner)
                     self._pid = os.getpid()
                 engine = self._engines[name]
         return engine
@@ -107,12 +110,12 @@ class Machine:
                 if (profile := profile_from_record(store.read(path))) is None:
                     with store.exclusive("calibration"):
                         profile = profile_from_record(store.read(path)) or self._measure(name)
-                self._profiles[name] = profile
+                self._profiles[name] = with_tunings(profile)
             return self._profiles[name]
 
     def calibrate(self, name: str) -> Profile:
         with self._lock, store.exclusive("calibration"):
-            self._profiles[name] = self._measure(name)
+            self._profiles[name] = with_tunings(self._measure(name))
             return self._profiles[name]
 
     def calibration_path(self, name: str) -> Path:

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from hybridsched.cost.shortcuts import taken
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression, Shape, Term
-from hybridsched.model.program import Direct, Gemm, Kernel, Permute, as_thin
+from hybridsched.model.program import kernel_name
 from hybridsched.model.units import format_bytes, format_seconds
 from hybridsched.planning.compiler import step_costs
 from hybridsched.planning.contraction import Contraction
@@ -191,11 +192,12 @@ def _steps(
 ) -> Iterator[StepRecord]:
     routine, tree = work.routine(route.device, route.arrays), work.tree
     kernels: dict[int, list[str]] = {}
-    for each in (each for launch in routine.program.launches for each in launch):
-        thin = (
-            route.device.kind == "gpu" and isinstance(each.kernel, Direct) and as_thin(each.kernel)
-        )
-        kernels.setdefault(each.step, []).append("thin" if thin else _kernel_name(each.kernel))
+    program, on_gpu = routine.program, route.device.kind == "gpu"
+    for each in (each for launch in program.launches for each in launch):
+        kernels.setdefault(each.step, []).append(kernel_name(each.kernel, on_gpu))
+    for shortcut, tuned in taken(program, route.device.profile):
+        for each, *_ in program.launches[shortcut.first : shortcut.stop]:
+            kernels[each.step] = [tuned.kernel]
     for step, cost in sorted(step_costs(work, routine, route.device.profile).items()):
         inputs = [tree.terms[node] for node in (tree.steps[step] if tree.steps else (0,))]
         result = tree.terms[tree.leaves + step] if tree.steps else tree.output
@@ -206,13 +208,6 @@ def _steps(
         yield StepRecord(
             task, step, text, used, route.device.name, cost.multiply_adds, cost.seconds
         )
-
-
-def _kernel_name(kernel: Kernel) -> str:
-    if isinstance(kernel, Gemm):
-        shape = "x".join(str(loop.extent) for loop in (kernel.m, kernel.n, kernel.k))
-        return f"{kernel.count} gemms {shape}" if kernel.batch else f"gemm {shape}"
-    return "permute" if isinstance(kernel, Permute) else "direct"
 
 
 def term_text(term: Term, names: Sequence[Hashable]) -> str:

@@ -12,6 +12,7 @@ from hybridsched.cost.profile import Device, Profile
 from hybridsched.cost.records import profile_from_record, profile_to_record
 from hybridsched.errors import DeviceError
 from hybridsched.runtime import hardware, shared
+from hybridsched.runtime.tuning.records import with_tunings
 
 KEY = "hybridsched"
 
@@ -119,7 +120,8 @@ def team(
 @functools.lru_cache(maxsize=256)
 def profile_of(text: str) -> Profile | None:
     """Like workers get one object, and so share their routines."""
-    return profile_from_record(json.loads(text))
+    profile = profile_from_record(json.loads(text))
+    return profile and with_tunings(profile)
 
 
 def _uuid(index: str) -> str:

@@ -1,4 +1,4 @@
-"""The folder where calibrations and paths are kept. Losing it costs only time."""
+"""The folder where calibrations, paths and tuned kernels are kept. Losing it costs only time."""
 
 import contextlib
 import hashlib
@@ -33,11 +33,15 @@ def read(path: Path) -> Any:
 
 
 def write(path: Path, record: object) -> bool:
+    return write_bytes(path, json.dumps(record).encode())
+
+
+def write_bytes(path: Path, data: bytes) -> bool:
     """All or nothing, since other processes read it; False where the folder cannot be written."""
     draft = path.with_suffix(f".{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(record), encoding="utf-8")
+        draft.write_bytes(data)
         draft.replace(path)
     except OSError:
         with contextlib.suppress(OSError):

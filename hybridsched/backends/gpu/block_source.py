@@ -8,9 +8,9 @@ from hybridsched.errors import InputError
 from hybridsched.model.blocks import program
 from hybridsched.model.blocks.program import DEPTH_STEP, DIRECT, LARGE, THIN
 from hybridsched.model.dtypes import DType
+from hybridsched.model.tilings import VARIANT_SETTING as SETTING
 from hybridsched.model.units import KIB
 
-SETTING = "HYBRIDSCHED_GPU_KERNELS"
 TENSOR_CORES = {"sm_90": 90, "sm_80": 80, "portable": 0}
 """By the values of the setting."""
 

@@ -38,9 +38,10 @@ class Card:
             self.shared_bytes = self._properties["sharedMemPerBlockOptin"]
             self.capability = self._properties["major"], self._properties["minor"]
             # Graphs recorded on one lane replay on the other, so the two can share a workspace.
-            self._workspace = cupy.cuda.Memory(cublas.WORKSPACE_BYTES)
-            self.compute = Lane(self._workspace)
-            self.recording = Lane(self._workspace)
+            # Generated kernels, which run on the same stream, use it between cuBLAS's calls.
+            self.workspace = cupy.cuda.Memory(cublas.WORKSPACE_BYTES)
+            self.compute = Lane(self.workspace)
+            self.recording = Lane(self.workspace)
             self.idle_stream = cupy.cuda.Stream(non_blocking=True)
         self.table_pool = cupy.cuda.MemoryPool()
         self._stranded = 0.0, 0

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +18,15 @@ from cupy.cuda import runtime
 from hybridsched.backends import tracing
 from hybridsched.backends.gpu import transfers
 from hybridsched.backends.gpu.cuda import Card, array_at, new_event
+from hybridsched.backends.gpu.forks import Fork
+from hybridsched.backends.gpu.generated import LIBRARY, Referee, Stopwatch, alignments
 from hybridsched.backends.gpu.programs import LoadedProgram
 from hybridsched.backends.gpu.timeline import Timeline
 from hybridsched.backends.host_memory import Array
 from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
+from hybridsched.model.problems import Problem
 from hybridsched.model.reader import Reader
 from hybridsched.model.routine import Piece, Region, Routine, count_pieces, part_of
 
@@ -30,8 +34,11 @@ OnPiece = Callable[[], None] | None
 
 
 class GpuEngine:
-    def __init__(self, index: int, staging_threads: int) -> None:
+    def __init__(
+        self, index: int, staging_threads: int, new_referee: Callable[[Card], Referee]
+    ) -> None:
         self.card = Card(index)
+        self.referee = new_referee(self.card)
         with self.card.current():
             self.transfers = transfers.Transfers(self.card, staging_threads)
         self.downloader = ThreadPoolExecutor(2, "hybridsched-tiles", runtime.setDevice, (index,))
@@ -45,9 +52,8 @@ class GpuEngine:
             return array_at(self.card.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def empty_for_caller(self, shape: Shape, dtype: DType) -> Any:
-        """An array of the caller's stream, whose earlier work is waited for."""
+        """An array of the caller's stream, which may be written once `wait_for_caller` returns."""
         with self.card.current():
-            cupy.cuda.get_current_stream().synchronize()
             try:
                 return cupy.empty(shape, dtype)
             except cupy.cuda.memory.OutOfMemoryError as error:
@@ -98,6 +104,35 @@ class GpuEngine:
         self._copy_within(copy, array)
         return copy
 
+    def run_sum(
+        self,
+        problem: Problem,
+        arrays: Sequence[Any],
+        adds: bool,
+        saving_s: float,
+        apart: Callable[[], None],
+    ) -> None:
+        """Several products in one generated kernel or, until one has won, each `apart`."""
+        card, start_s = self.card, perf_counter()
+        addresses = [array.data.ptr for array in arrays]
+        with card.current():
+            way, report = LIBRARY
+            if not any(map(operator.mod, addresses, alignments(problem))):
+                way, report = self.referee(problem, ["term by term"], saving_s).next_turn()
+
+            def run() -> None:
+                if isinstance(way, int):
+                    return apart()
+                with card.launching:
+                    way(card.compute.stream.ptr, addresses, adds)
+
+            try:
+                report(Stopwatch(card.compute, run)) if report else run()
+            finally:
+                card.compute.stream.synchronize()
+        if not isinstance(way, int):
+            tracing.note("compute", start_s)
+
     def pin(self, address: int, nbytes: int) -> Callable[[], None] | None:
         with self.card.current():
             return transfers.pin(address, nbytes)
@@ -133,7 +168,7 @@ class LoadedRoutine:
         arrays = len(routine.terms)
         with engine.card.current():
             self.programs = {
-                extents: LoadedProgram(engine.card, program, arrays + 1)
+                extents: LoadedProgram(engine.card, program, arrays + 1, engine.referee)
                 for extents, program in routine.programs.items()
             }
         staged = {*routine.packed, *routine.buffers}
@@ -141,26 +176,27 @@ class LoadedRoutine:
         self.offsets = np.zeros(arrays + 1, np.int64)
         self.offsets[list(routine.packed)] = list(routine.packed.values())
         self._only = None if staged or routine.cuts else self.programs[()]
+        self._sole: Fork | None = None
         self.can_queue = self._only is not None and not routine.workspace_bytes
 
     def queue(self, arrays: Sequence[Any]) -> None:
         """Launch without waiting, within `GpuEngine.computing`. The arrays must outlive that."""
         assert self._only is not None
-        pointers = np.array([*[array.data.ptr for array in arrays], 0], np.int64)
-        self._only.launch(pointers, self.routine.adds)
+        self._only.launch([*[array.data.ptr for array in arrays], 0], self.routine.adds)
 
     def __call__(self, arrays: Sequence[Any], on_piece: OnPiece) -> None:
-        card = self.engine.card
+        card, only = self.engine.card, self._only
         with card.current():
             nbytes = self.routine.workspace_bytes
-            workspace = card.allocate(nbytes) if nbytes else None
-            if self._only is None or tracing.active.spans is not None:
-                _Pipeline(self, arrays, workspace).run(on_piece)
+            if only is None or tracing.active.spans is not None:
+                _Pipeline(self, arrays, card.allocate(nbytes) if nbytes else None).run(on_piece)
                 return
             pointers = [array.data.ptr for array in arrays]
-            pointers.append(workspace.ptr if workspace is not None else 0)
             try:
-                self._only.launch(np.array(pointers, np.int64), self.routine.adds)
+                if not (self._sole and self._sole.launch_alone(card, pointers, self.routine.adds)):
+                    workspace: Any = card.allocate(nbytes) if nbytes else None
+                    only.launch([*pointers, workspace.ptr if nbytes else 0], self.routine.adds)
+                    self._sole = only.sole_fork
             finally:
                 card.compute.stream.synchronize()
         if on_piece:
@@ -222,7 +258,7 @@ class _Pipeline:
             for array in routine.conjugated.intersection(loads):
                 self._conjugate(array)
             adds = routine.adds or number % slices > 0
-            self._programs[extents].launch(self._pointers, adds, first)
+            self._programs[extents].launch(self._pointers.tolist(), adds, first)
             if timeline:
                 timeline.end("compute", start, self._stream)
             self._computing.append(new_event(self._stream))

@@ -57,6 +57,7 @@ class KernelLaunch:
         self._configuration = _Configuration(
             (blocks, 1, 1), (threads, 1, 1), shared_bytes, None, _OVERLAP, overlaps
         )
+        self._reference = ctypes.byref(self._configuration)
         # Little-endian, so that the same address serves an argument of 32 bits.
         self._values = (ctypes.c_int64 * len(arguments))(*arguments)
         first = ctypes.addressof(self._values)
@@ -64,8 +65,9 @@ class KernelLaunch:
             *range(first, first + 8 * len(arguments), 8)
         )
 
-    def __call__(self, stream: int) -> None:
+    def __call__(self, stream: int, arguments: Sequence[int] | None = None) -> None:
+        if arguments is not None:
+            self._values[:] = arguments
         self._configuration.stream = stream
-        configuration = ctypes.byref(self._configuration)
-        if status := _launch_kernel()(configuration, self._function, self._addresses, None):
+        if status := _launch_kernel()(self._reference, self._function, self._addresses, None):
             raise DeviceError(f"a kernel could not be launched: CUDA's error {status}")

@@ -1,18 +1,24 @@
 """A program loaded on a GPU: launched kernel by kernel at first, then replayed as a CUDA graph."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hybridsched.backends.gpu import cublas
 from hybridsched.backends.gpu.cuda import Card, Lane
+from hybridsched.backends.gpu.forks import Fork, Step, route_name
+from hybridsched.backends.gpu.generated import Referee
 from hybridsched.backends.gpu.tables import THREADS, Launch, Table
-from hybridsched.model.program import Gemm, Instruction, Permute, Program, as_thin
-
-Pointers = NDArray[np.int64]
-_Step = Callable[[Lane, list[int], bool], None]
+from hybridsched.model.program import (
+    Gemm,
+    Instruction,
+    Launches,
+    Permute,
+    Program,
+    as_thin,
+)
 
 _LEAST_GRAPH_LAUNCHES = 3
 _MOST_GRAPHS = 16
@@ -20,51 +26,106 @@ _BLOCKS_PER_MULTIPROCESSOR = 16
 
 
 class LoadedProgram:
-    """Our kernels look their buffers up in the table; only cuBLAS has addresses built in."""
+    """Table-driven kernels look their buffers up; the others have addresses built in."""
 
-    def __init__(self, card: Card, program: Program, buffers: int) -> None:
+    def __init__(self, card: Card, program: Program, buffers: int, referee: Referee) -> None:
         self._card, self._dtype = card, program.dtype
-        table, blocks = Table(buffers), card.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
-        self._steps: list[_Step] = []
+        table = Table(buffers)
         self._built_in: dict[int, int] = {}
-        """The buffers that cuBLAS uses, each with the last launch in which it does."""
-        for number, launch in enumerate(program.launches):
-            first = launch[0]
-            if isinstance(first.kernel, Gemm):
-                self._steps.append(self._gemm(first.kernel, first))
-                self._built_in.update((x.buffer, number) for x in (first.a, first.b, first.c) if x)
-            elif isinstance(first.kernel, Permute):
-                self._steps.append(self._kernel(table.add_permute(first, blocks)))
-            elif len(launch) == 1 and (thin := as_thin(first.kernel)):
-                self._steps.append(self._kernel(table.add_thin(first, thin, 4 * blocks)))
-            else:
-                self._steps.append(self._kernel(table.add_direct(launch)))
+        """The buffers that such kernels use, each with the last launch in which they do."""
+        self._steps = self._load(program.launches, 0, table)
+        self._launches = len(self._steps)
+        self._numbers = list(range(self._launches))
+        """Of each step's first launch."""
+        self.forks: list[Fork] = []
+        for each in reversed(program.shortcuts):
+            span = slice(each.first, each.stop)
+            routes = {route_name(program.launches[span], each): self._steps[span]}
+            for rival in each.rivals:
+                if (name := route_name(rival, each)) not in routes:
+                    routes[name] = self._load(rival, each.first, table)
+            self.forks.insert(0, Fork(each, routes, referee))
+            self._steps[span], self._numbers[span] = self.forks[:1], [each.first]
+            self._note_built_in([x.buffer for x in each.addresses], each.stop - 1)
+        self.open_forks = list(self.forks)
+        """Those whose turn may still change."""
         self._most_graphs = _MOST_GRAPHS + len(set(program.levels))
         self._graphs: dict[tuple[int, ...], Any] = {}
-        self._in_table = b""
+        self._in_table: list[int] = []
         self._table = None
         if len(table.words) > buffers:
             self._table = card.allocate_table(8 * len(table.words))
             card.write(self._table.ptr, np.array(table.words, np.int64))
 
-    def launch(self, pointers: Pointers, accumulate: bool, first: int = 0) -> None:
+    def launch(self, addresses: list[int], accumulate: bool, first: int = 0) -> None:
         """Queue one run on the compute stream, from the launch `first` on."""
-        addresses = pointers.tolist()
         with self._card.launching:
-            if self._table is not None and self._in_table != (packed := pointers.tobytes()):
-                self._card.write(self._table.ptr, pointers)
-                self._in_table = packed
-            graph = None
-            if len(self._steps) - first >= _LEAST_GRAPH_LAUNCHES:
+            self._point_at(addresses)
+            graph, is_timed = None, self.open_forks and self._take_turns(addresses, first)
+            if self._launches - first >= _LEAST_GRAPH_LAUNCHES and not is_timed:
                 graph = self._graph(addresses, accumulate, first)
             if graph is None:
                 self._queue(self._card.compute, addresses, accumulate, first)
             else:
                 graph.launch(self._card.compute.stream)
 
+    @property
+    def sole_fork(self) -> Fork | None:
+        """If one generated kernel has taken the place of the whole program for good."""
+        if len(self._steps) > 1 or self.open_forks or not self.forks:
+            return None
+        return None if isinstance(self.forks[0].turn.way, int) else self.forks[0]
+
+    def rehearse(self, fork: Fork, addresses: list[int]) -> None:
+        """Queue one turn of this fork alone."""
+        with self._card.launching:
+            self._point_at(addresses)
+            self._take_turn(fork)
+            fork(self._card.compute, addresses, False)
+
+    def _point_at(self, addresses: list[int]) -> None:
+        if self._table is not None and self._in_table != addresses:
+            self._card.write(self._table.ptr, np.array(addresses, np.int64))
+            self._in_table = addresses
+
+    def _take_turns(self, addresses: list[int], first: int) -> bool:
+        """Whether any is to be timed, which a graph cannot do."""
+        forks = [x for x in self.open_forks if x.shortcut.first >= first and x.addresses(addresses)]
+        return any([self._take_turn(each) for each in forks])
+
+    def _take_turn(self, fork: Fork) -> bool:
+        is_last, before = fork.contest.is_over, fork.turn
+        fork.turn = fork.contest.next_turn()
+        if fork.turn.way != before.way:
+            self._graphs.clear()
+        if is_last:
+            self.open_forks = [each for each in self.open_forks if each is not fork]
+        return fork.turn.report is not None
+
+    def _step_of(self, launch: int) -> int:
+        return launch and bisect_left(self._numbers, launch)
+
+    def _load(self, launches: Launches, start: int, table: Table) -> list[Step]:
+        steps, blocks = [], self._card.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+        for number, launch in enumerate(launches, start):
+            first = launch[0]
+            if isinstance(first.kernel, Gemm):
+                steps.append(self._gemm(first.kernel, first))
+                self._note_built_in([x.buffer for x in (first.a, first.b, first.c) if x], number)
+            elif isinstance(first.kernel, Permute):
+                steps.append(self._kernel(table.add_permute(first, blocks)))
+            elif len(launch) == 1 and (thin := as_thin(first.kernel)):
+                steps.append(self._kernel(table.add_thin(first, thin, 4 * blocks)))
+            else:
+                steps.append(self._kernel(table.add_direct(launch)))
+        return steps
+
+    def _note_built_in(self, buffers: Sequence[int], launch: int) -> None:
+        self._built_in.update((x, max(launch, self._built_in.get(x, 0))) for x in buffers)
+
     def _queue(self, lane: Lane, addresses: list[int], accumulate: bool, first: int) -> None:
         last = self._steps[-1]
-        for step in self._steps[first:]:
+        for step in self._steps[self._step_of(first) :]:
             step(lane, addresses, accumulate and step is last)
 
     def _graph(self, addresses: list[int], accumulate: bool, first: int) -> Any:
@@ -84,14 +145,14 @@ class LoadedProgram:
             )
         return self._graphs[key]
 
-    def _gemm(self, gemm: Gemm, instruction: Instruction) -> _Step:
+    def _gemm(self, gemm: Gemm, instruction: Instruction) -> Step:
         product, size = cublas.product(gemm, self._dtype), self._dtype.itemsize
         assert instruction.b is not None
         (a, at_a), (b, at_b), (c, at_c) = instruction.a, instruction.b, instruction.c
         at_a, at_b, at_c = at_a * size, at_b * size, at_c * size
         return lambda lane, x, add: product(lane.handle, x[a] + at_a, x[b] + at_b, x[c] + at_c, add)
 
-    def _kernel(self, launch: Launch) -> _Step:
+    def _kernel(self, launch: Launch) -> Step:
         kernel = self._card.kernels(self._dtype)[launch.kernel]
 
         def step(lane: Lane, _: list[int], accumulate: bool) -> None:

@@ -1,0 +1,1 @@
+"""Shortlists the generated kernels that are worth timing on a problem."""

@@ -1,0 +1,175 @@
+"""The contest for one problem. Its entrants take turns at the caller's own runs, so none is wasted.
+
+The libraries run until the time that tuning might have saved is worth a start. The shortlist is
+then compiled in rounds, in the background, and each kernel enters as it arrives.
+"""
+
+import concurrent.futures
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from hybridsched.backends.gpu.generated import GeneratedKernel, Stopwatch, Turn
+from hybridsched.model.problems import Problem
+from hybridsched.model.tilings import Tiling
+from hybridsched.planning.kernels.shortlist import shortlist
+from hybridsched.runtime.tuning.records import Choice
+from hybridsched.runtime.tuning.workshop import Built, Workshop
+from hybridsched.scheduling.trials import Trials
+
+# A caller pays for tuning only by the trial runs, and by sharing the interpreter for a moment.
+_WORTH_A_START_S, _LEAST_SAVING_S = 0.01, 2e-6
+ROUNDS, HURRIED_ROUNDS = (3, 10), (4, 28)
+"""How far down the shortlist each round goes."""
+_GOOD_ENOUGH = 1.03  # of the roofline's time: no further round can repay itself
+
+
+@dataclass
+class _Entrant:
+    way: GeneratedKernel | int
+    built: Built | None = None
+
+
+@dataclass
+class _Progress:
+    """Of a contest that has started."""
+
+    shortlist: "Future[list[Tiling] | None]"
+    asked: int = 0
+    running: int = 0
+    """The trials whose times are still to come."""
+    building: "list[Future[Built | None]]" = field(default_factory=list)
+
+
+class TimedContest:
+    def __init__(
+        self, problem: Problem, routes: Sequence[str], saving_s: float, workshop: Workshop
+    ) -> None:
+        self._problem, self._routes, self._workshop = problem, routes, workshop
+        self._lock, self._rates = threading.Lock(), workshop.rates(problem)
+        self._saving_s, self._forgone_s = max(saving_s, _LEAST_SAVING_S), 0.0
+        self._runs, self._waits, self._rounds = 0, False, ROUNDS
+        self._entrants = [_Entrant(number) for number in range(len(routes))]
+        self._trials = Trials(len(routes))
+        self._watches: list[tuple[int, Stopwatch]] = []
+        self._progress: _Progress | None = None
+        self._rebuilding: Future[Built | None] | None = None
+        self._turn, self._tried = Turn(0), 0
+        self.is_over = False
+        if choice := workshop.choices.read(problem.key):
+            self._adopt(choice)
+
+    def hurry(self, is_thorough: bool = True) -> None:
+        with self._lock:
+            self._waits = True
+            self._rounds = HURRIED_ROUNDS if is_thorough else self._rounds
+            if self._tried < self._rounds[-1] and self._progress is None:
+                self.is_over = False
+                self._start()
+
+    def next_turn(self) -> Turn:
+        with self._lock:
+            if self.is_over:
+                return self._turn
+            if self._progress is not None:
+                return self._trial(self._progress)
+            if self._rebuilding is not None:
+                self._take_rebuilt(self._rebuilding)
+            elif self._runs and self._forgone_s >= _WORTH_A_START_S:
+                self._start()
+            self._runs, self._forgone_s = self._runs + 1, self._forgone_s + self._saving_s
+            return self._turn
+
+    def _adopt(self, choice: Choice) -> None:
+        """What another process, or a plan with other routes, has found."""
+        times = [choice.routes.get(name, math.inf) for name in self._routes]
+        if min(times) == math.inf and choice.best.kernel in choice.routes:
+            return  # a route won that is not to be had here
+        self._turn, self._tried = Turn(times.index(min(times))), choice.tried
+        if choice.tiling is None or (choice.generated_s or 0) >= min(times):
+            self.is_over = True
+        elif built := self._workshop.stored(self._problem, choice.tiling):
+            self._settle_on(built)
+        else:
+            job = functools.partial(self._workshop.build, self._problem, choice.tiling)
+            self._rebuilding = self._workshop.start(job, is_awaited=False)
+
+    def _take_rebuilt(self, rebuilding: "Future[Built | None]") -> None:
+        if self._waits or rebuilding.done():
+            self._rebuilding, self.is_over = None, True
+            if built := rebuilding.result():
+                self._workshop.keep(built)
+                self._settle_on(built)
+
+    def _settle_on(self, built: Built) -> None:
+        if kernel := self._workshop.load(self._problem, built):
+            self._turn = Turn(kernel)
+        self.is_over = True
+
+    def _start(self) -> None:
+        workshop, count = self._workshop, HURRIED_ROUNDS[-1]
+        job = functools.partial(shortlist, self._problem, workshop.chip, self._rates, count)
+        self._progress = _Progress(workshop.start(job, self._waits))
+
+    def _trial(self, progress: _Progress) -> Turn:
+        self._read_watches(progress)
+        self._admit(progress)
+        if (number := self._trials.next()) is not None:
+            progress.running += 1
+            return Turn(self._entrants[number].way, functools.partial(self._watch, number))
+        if not (progress.running or progress.building) and progress.asked:
+            self._end_round(progress)
+        self._turn = Turn(self._entrants[self._trials.leader].way)
+        return self._turn
+
+    def _admit(self, progress: _Progress) -> None:
+        """The kernels that have arrived."""
+        if self._waits:
+            concurrent.futures.wait([progress.shortlist])
+        if not progress.asked and progress.shortlist.done():
+            self._ask(progress)
+        if self._waits:
+            concurrent.futures.wait(progress.building)
+        for future in [each for each in progress.building if each.done()]:
+            progress.building.remove(future)
+            built = future.result()
+            if built and (kernel := self._workshop.load(self._problem, built)):
+                self._entrants.append(_Entrant(kernel, built))
+                self._trials.enter()
+
+    def _ask(self, progress: _Progress) -> None:
+        start, progress.asked = progress.asked, next(x for x in self._rounds if x > progress.asked)
+        for tiling in (progress.shortlist.result() or [])[start : progress.asked]:
+            job = functools.partial(self._workshop.build, self._problem, tiling)
+            progress.building.append(self._workshop.start(job, self._waits))
+
+    def _end_round(self, progress: _Progress) -> None:
+        """Each round is recorded, so that a process that ends early has not timed in vain."""
+        times, count = self._trials.seconds, len(self._routes)
+        if min(times) <= _GOOD_ENOUGH * self._rates.roofline_s(self._problem):
+            progress.asked = HURRIED_ROUNDS[-1]
+        self._tried = progress.asked
+        best = min(range(count, len(times)), key=times.__getitem__, default=None)
+        built = None if best is None else self._entrants[best].built
+        if built:
+            self._workshop.keep(built)
+        if built or progress.shortlist.result() == []:  # a compiler that fails is tried anew
+            generated = (built.tiling, times[best]) if built and best else (None, None)
+            choice = Choice(dict(zip(self._routes, times)), *generated, progress.asked)
+            self._workshop.choices.write(self._problem.key, choice)
+        if progress.asked < self._rounds[-1]:
+            self._ask(progress)
+        else:
+            self._progress, self.is_over = None, True
+
+    def _watch(self, number: int, watch: Stopwatch) -> None:
+        with self._lock:
+            self._watches.append((number, watch))
+
+    def _read_watches(self, progress: _Progress) -> None:
+        while self._watches and (seconds := self._watches[0][1].seconds()) is not None:
+            self._trials.observe(self._watches.pop(0)[0], seconds)
+            progress.running -= 1
