@@ -14,6 +14,7 @@ import pytest
 from waiting import until
 
 import hybridsched as hs
+from hybridsched import linalg
 from hybridsched.apps import mps
 from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.apps.mps.scans import checked
@@ -31,6 +32,19 @@ def cluster():
 
 def worker_of(job):
     return job.report().tasks[0].device
+
+
+def test_matmul_of_arrays_and_of_lists(cluster):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-9, 9, (2, 50, 4, 4)) * 1.0
+    np.testing.assert_array_equal(linalg.matmul(a, b, cluster=cluster), a @ b)
+    out = np.empty_like(a)
+    assert linalg.matmul(hs.lazy(a), b, out, cluster=cluster) is out
+    np.testing.assert_array_equal(out, a @ b)
+    left, right = [x[: i % 5] for i, x in enumerate(a)], [x.T[:, i % 3 :] for i, x in enumerate(b)]
+    for values in (left, [hs.put(x) for x in left], [*left[:-1], hs.lazy(left[-1])]):
+        results = linalg.matmul(values, right, cluster=cluster)
+        np.testing.assert_equal([*map(np.asarray, results)], [*map(np.matmul, left, right)])
 
 
 def test_a_function_gets_copies_of_its_arguments(cluster):

@@ -27,6 +27,9 @@ _PER_MATRIX_S = {"cpu": 6e-8, "gpu": 2e-9}
 # A batch runs on our threads, which compete with BLAS's spinning ones, or pays for a barrier in
 # every product. Either way it takes about this much longer than one product of the same work.
 _CPU_BATCH_LOSS, _CPU_BATCH_FADES = 2, 4e6
+# With two short sides, a CPU's BLAS packs the long factor and clears the result in passes of their
+# own, which nothing hides.
+_SLIM_SIDE = 32
 # A matrix times a vector only reads, which is this much quicker than copying.
 _READ_GAIN = 1.3
 # In double precision a GPU lowers its clock within milliseconds, sooner than calibration shows,
@@ -132,6 +135,8 @@ def _gemm_s(gemm: Gemm, dtype: DType, profile: Profile) -> float:
     # A thin product waits for memory, not for the tile that it leaves half empty.
     arithmetic_s = launches * curve(work if min(m, n) == 1 else work * loss)
     latency_s = launches * max(curve.latency_s, profile.launch_s if launches > 1 else 0.0)
+    if profile.kind == "cpu" and count == 1 and min(m, n) > 1 and max(min(m, n), k) <= _SLIM_SIDE:
+        return arithmetic_s + memory_s
     if profile.kind == "cpu" and count > 1 and profile.threads > 1:
         batch_loss = 1 + (_CPU_BATCH_LOSS - 1) / (1 + m * n * k / _CPU_BATCH_FADES)
         arithmetic_s, memory_s = batch_loss * arithmetic_s, batch_loss * memory_s

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from hybridsched.backends.threads import Team
+
 _lock = threading.Lock()
 _requests: list[int] = []
 _original: list[int] = []
@@ -58,6 +60,18 @@ def run_on_blas_threads(function: Any, argument: int, threads: int) -> bool:
             spawn(count, function, ctypes.c_void_p(argument), 0)
             return True
     return False
+
+
+def run_on_cores(
+    kernel: Any, argument: int, threads: int, team: Team, on_blas_threads: bool = True
+) -> None:
+    """Enter a kernel on up to so many threads. A limit set on BLAS holds for these too."""
+    if threads > 1:
+        threads = min(threads, team.threads, blas_threads() or threads)
+    if threads <= 1:
+        kernel(argument)
+    elif not (on_blas_threads and run_on_blas_threads(kernel, argument, threads)):
+        team.run(kernel, [argument] * threads)
 
 
 def _apply() -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hybridsched.backends import host_memory
 from hybridsched.backends.cpu import block_product, block_sums
-from hybridsched.backends.cpu.blas import blas_threads, run_on_blas_threads
+from hybridsched.backends.cpu.blas import run_on_cores
 from hybridsched.backends.cpu.block_tables import (
     BUFFERS,
     HANDFUL,
@@ -43,18 +43,6 @@ def c_kernel(kernel: Callable[[Any], None], dtype: DType) -> Any:
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
     function.owner = compiled  # type: ignore[attr-defined]
     return function
-
-
-def run_on_cores(
-    kernel: Any, argument: int, threads: int, team: Team, on_blas_threads: bool = True
-) -> None:
-    """Enter a kernel on up to so many threads. A limit set on BLAS holds for these too."""
-    if threads > 1:
-        threads = min(threads, team.threads, blas_threads() or threads)
-    if threads <= 1:
-        kernel(argument)
-    elif not (on_blas_threads and run_on_blas_threads(kernel, argument, threads)):
-        team.run(kernel, [argument] * threads)
 
 
 class CpuBlockProgram:

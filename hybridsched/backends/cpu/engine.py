@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybridsched.backends import host_memory, tracing
+from hybridsched.backends.cpu.batches import ShortcutStep
 from hybridsched.backends.cpu.blas import limited_blas
 from hybridsched.backends.cpu.kernels import Buffers, Kernels, Step
 from hybridsched.backends.host_memory import Array, HostPool
@@ -45,6 +46,15 @@ class CpuEngine:
         finally:
             self.kernels.yielding.remove(token)
 
+    def tune(self, routine: Routine) -> None:
+        """Compile the kernels of its shortcuts now, without waiting until they repay that."""
+        adds = routine.adds or any(cut.label not in routine.terms[-1] for cut in routine.cuts)
+        for program in routine.programs.values():
+            for each in {routine.adds, adds}:
+                for step in self._steps(program, each):
+                    if isinstance(step, ShortcutStep):
+                        step.compile()
+
     def _prepare(self, routine: Routine) -> Prepared:
         run = self._in_pieces(routine) if routine.cuts or routine.buffers else self._whole(routine)
         run = np.errstate(all="ignore")(run)  # as in einsum and on a GPU, overflow is silent
@@ -60,7 +70,13 @@ class CpuEngine:
     def _steps(self, program: Program, adds: bool = False) -> list[Step]:
         instructions = [each for (each,) in program.launches]  # only a GPU shares launches
         last = instructions[-1]
-        return [self.kernels.step(x, program.dtype, adds and x is last) for x in instructions]
+        steps = [self.kernels.step(x, program.dtype, adds and x is last) for x in instructions]
+        for each in program.shortcuts:
+            replaced, ends = steps[each.first : each.stop], each.stop == len(steps)
+            step = ShortcutStep(each, replaced, adds and ends, self.team, self.kernels.yielding)
+            # Each launch keeps its position, at which a piece may start.
+            steps[each.first : each.stop] = [step, *[_skip] * (len(replaced) - 1)]
+        return steps
 
     def _whole(self, routine: Routine) -> Prepared:
         steps, workspace = self._steps(routine.program, routine.adds), (routine.workspace_bytes,)
@@ -136,3 +152,7 @@ class CpuEngine:
             host_memory.copy(tile.transpose(buffer.order), room, self.team)
             if trace:
                 trace.since("copy out", start_s, room.nbytes)
+
+
+def _skip(buffers: Buffers) -> None:
+    """A launch that a shortcut has made already."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from hybridsched.backends.cpu import jacobi
-from hybridsched.backends.cpu.blas import limited_blas
-from hybridsched.backends.cpu.block_programs import c_kernel, run_on_cores
+from hybridsched.backends.cpu.blas import limited_blas, run_on_cores
+from hybridsched.backends.cpu.block_programs import c_kernel
 from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.backends.threads import Team
 from hybridsched.errors import HybridschedError
