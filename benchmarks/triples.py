@@ -9,11 +9,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_features
 from threadpoolctl import threadpool_limits
 
 import hybridsched as hs
@@ -29,9 +31,11 @@ from benchmarks.harness import (
 )
 from hybridsched.apps import triples
 from hybridsched.apps.triples import tasks
+from hybridsched.apps.triples.blocks import Sizes, triples_in
+from hybridsched.runtime.hardware import host_memory, usable_cores
 
 Case = dict[str, np.ndarray]
-LARGE, AGAINST_PYSCF, FOR_ONE_CORE = (24, 240), (24, 128), (24, 60)
+LARGE, AGAINST_PYSCF, FOR_ONE_CORE = (24, 240), (24, 104), (24, 56)
 _PARTS = 4
 
 
@@ -88,28 +92,32 @@ def triples_on_gpu() -> Iterator[Row]:
     rate = 2 * side**3 / measure(product, lambda _: None, seconds=0.5).median_s
     del a, b, c, product
     ideal = Timed(flops(*LARGE) / rate, flops(*LARGE) / rate, 1)
-    for device, runs in (("gpu", 2), ("auto", 1)):
+    peer = f"a product at {rate / 1e12:.1f} TFLOP/s"
+    for device, runs in (("gpu", 2), ("auto", 0)):
         timed, notes = _ours(case, expected, runs, device=device)
-        peer = f"a product at {rate / 1e12:.1f} TFLOP/s"
         yield Row(_name(LARGE, device), timed, peer, ideal, Target(0.45, 0.75), notes)
+    yield Row(_name(LARGE, "both, forced"), _forced_together(case, expected), peer, ideal, None)
 
 
 def triples_against_pyscf() -> Iterator[Row]:
     """PySCF runs once, on all cores, with all in memory and its integrals ready."""
     if not find_spec("pyscf"):
         raise Skipped("PySCF is not installed")
-    case, (seconds, expected) = synthetic(*AGAINST_PYSCF), _apart("_pyscf", *AGAINST_PYSCF)
-    theirs = Timed(seconds, seconds, 1)
+    settings = _best_for_pyscf()
+    seconds, expected = _apart("_pyscf", *AGAINST_PYSCF, **settings)
+    case, theirs = synthetic(*AGAINST_PYSCF), Timed(seconds, seconds, 1)
     triples.energy(**synthetic(4, 8), device="cpu")  # Numba compiles once for each installation
     timed, notes = _ours(case, expected, 0, device="cpu")
-    yield Row(_name(AGAINST_PYSCF, "cpu"), timed, "PySCF", theirs, Target(0.7, 1.2), notes)
+    yield Row(
+        _name(AGAINST_PYSCF, "cpu"), timed, "PySCF", theirs, Target(0.7, 1.2), notes | settings
+    )
     need_gpu()
     timed, notes = _ours(case, expected, 3, device="auto")
     yield Row(_name(AGAINST_PYSCF, "auto"), timed, "PySCF", theirs, Target(25, 100), notes)
 
 
 def triples_by_device() -> Iterator[Row]:
-    """One size on one core, all cores, the GPU and both, each against the one core."""
+    """One size on one core, all cores, the GPU and `auto`, each against the one core."""
     case = synthetic(*FOR_ONE_CORE)
     triples.energy(**synthetic(4, 8), device="cpu")
     seconds, expected = _apart("_one_core", *FOR_ONE_CORE, OPENBLAS_NUM_THREADS="1")
@@ -117,25 +125,28 @@ def triples_by_device() -> Iterator[Row]:
     for device in ("cpu", "gpu", "auto"):
         if device == "gpu":
             need_gpu()
-        timed, notes = _ours(case, expected, 2 if device == "cpu" else 9, device=device)
+        timed, notes = _ours(case, expected, 1 if device == "cpu" else 9, device=device)
         yield Row(_name(FOR_ONE_CORE, device), timed, "one core", one, None, notes)
-    yield _forced_together(case, expected, one)
 
 
-def _forced_together(case: Case, expected: float, one: Timed) -> Row:
-    """Where `auto` leaves the cores idle, this shows why: they get the cheapest of 35 tasks."""
+def _forced_together(case: Case, expected: float) -> Timed:
+    """What `auto` declines: the cores get 0.4% of the work, which is about their share."""
     o, v = case["t1"].shape
     orbitals = np.r_[case["mo_energy"], case["t1"].T.ravel() / 2]
     operands = [case["t2"], case["ovvv"], case["ovoo"], case["ovov"], orbitals]
-    first, *rest = tasks.cut(tasks.Sizes(o, v, 1), False, 35)
-    with ThreadPoolExecutor(1) as beside:
+    first, *rest = tasks.cut(Sizes(o, v, 1), False, 35)
+    halves = triples_in(first.blocks, -(-first.edge // 2))
+    parts = [replace(first, blocks=each) for each in halves]
 
-        def run() -> float:
-            on_cores = beside.submit(hs.sum_tasks, lambda _: [first], operands, device="cpu")
-            return hs.sum_tasks(lambda _: rest, operands, device="gpu") + on_cores.result()
+    def run() -> float:
+        with ThreadPoolExecutor(1) as beside:
+            on_cores = beside.submit(hs.sum_tasks, lambda _: parts[:2], operands, device="cpu")
+            on_gpu = hs.sum_tasks(lambda _: parts[2:] + rest, operands, device="gpu")
+            return on_gpu + on_cores.result()
 
-        timed = measure(run, close_to(expected), 0, 5, 0)
-    return Row(_name((o, v), "both, forced"), timed, "one core", one, None)
+    seconds, found = _once(run)
+    close_to(expected)(found)
+    return Timed(seconds, seconds, 1)
 
 
 def _ours(case: Case, expected: float, runs: int, **options: Any) -> tuple[Timed, dict[str, Any]]:
@@ -174,6 +185,14 @@ def _apart(function: str, o: int, v: int, **environment: str) -> tuple[float, fl
     return seconds, energy
 
 
+def _best_for_pyscf() -> dict[str, str]:
+    """Its wheels bring an old OpenBLAS, which takes a new processor for one without AVX."""
+    threads, features = {"OMP_NUM_THREADS": str(usable_cores())}, get_host_cpu_features()
+    kernels = [x for x, y in (("Haswell", "avx2"), ("SkylakeX", "avx512f")) if features.get(y)]
+    options = [threads, *[threads | {"OPENBLAS_CORETYPE": name} for name in kernels]]
+    return min(options, key=lambda each: _apart("_pyscf", AGAINST_PYSCF[0], 32, **each)[0])
+
+
 def _one_core(o: int, v: int) -> tuple[float, float]:
     triples.energy(**synthetic(4, 8), device="cpu")
     return _once(functools.partial(triples.energy, **synthetic(o, v), device="cpu"))
@@ -184,8 +203,6 @@ def _pyscf(o: int, v: int) -> tuple[float, float]:
     from pyscf import gto, lib
     from pyscf.cc import ccsd, ccsd_t
 
-    from hybridsched.runtime.hardware import host_memory, usable_cores
-
     case = synthetic(o, v)
     solver = ccsd.CCSD(gto.M(atom="He", verbose=0).RHF())
     solver.max_memory, solver.incore_complete = math.floor(host_memory()[1] / 2e6), True
@@ -193,5 +210,5 @@ def _pyscf(o: int, v: int) -> tuple[float, float]:
     eris = SimpleNamespace(ovvv=packed, ovoo=case["ovoo"], ovov=case["ovov"])
     eris.mo_energy, eris.fock = case["mo_energy"], np.diag(case["mo_energy"])
     eris.get_ovvv = lambda *slices: case["ovvv"][slices]
-    with threadpool_limits(1, "blas"), lib.with_omp_threads(usable_cores()):
+    with threadpool_limits(1, "blas"):
         return _once(functools.partial(ccsd_t.kernel, solver, eris, case["t1"], case["t2"], 0))

@@ -23,7 +23,8 @@ from hybridsched.apps.triples import tasks
 from hybridsched.apps.triples.blocks import Sizes
 from hybridsched.cost.profile import NOMINAL_CPU, Device, linear_curve
 from hybridsched.cost.records import profile_from_record
-from hybridsched.runtime.own_tasks import planning
+from hybridsched.runtime.machine import Machine
+from hybridsched.runtime.own_tasks import planning, summing
 from hybridsched.runtime.placement import Planned
 from hybridsched.scheduling.router import Snapshot
 
@@ -147,6 +148,15 @@ def test_a_task_without_a_gpu_kernel_needs_cores():
     assert workload.schedule(Snapshot((gpu, CORES))).devices == {"cpu"}
     with pytest.raises(hs.DeviceError, match="no kernel for a GPU"):
         workload.schedule(Snapshot((gpu,)))
+
+
+def test_cuda_is_started_only_once_the_work_would_pay_for_it(monkeypatch):
+    monkeypatch.setattr(Machine, "has_looked_for_gpus", False)
+    monkeypatch.setattr(summing, "_without_cuda_s", 0.0)
+    reports = []
+    for kind in (Gram, type("Long", (Gram,), {"multiply_adds": 10**13})):
+        hs.sum_tasks(fifths(kind), [X], report=reports.append)
+    assert ["starting CUDA" in str(each) for each in reports] == [True, False]
 
 
 def test_triples_on_a_cluster(cluster, monkeypatch, tmp_path):

@@ -117,6 +117,7 @@ def test_integrals_beyond_the_budget_are_streamed(device, kind, tmp_path):
         np.asfortranarray,
         lambda x: x.astype(np.float32),
         lambda x: x.astype(">f8"),
+        lambda x: x.astype(np.longdouble),
         lambda x: np.flip(np.flip(x).copy()),
         lambda x: np.ceil(40 * x).astype(np.int8),
     ],

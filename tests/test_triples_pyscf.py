@@ -7,7 +7,6 @@ import pytest
 
 import hybridsched as hs
 from hybridsched.apps import triples
-from hybridsched.apps.triples import pyscf_objects
 
 pyscf = pytest.importorskip("pyscf")
 cc = pytest.importorskip("pyscf.cc")
@@ -60,14 +59,15 @@ def test_point_group_symmetry():
 
 
 def test_integrals_out_of_core(ccsd, monkeypatch, tmp_path):
-    monkeypatch.setattr(pyscf_objects, "_SHARE_OF_FREE", 0)
     monkeypatch.setenv("HYBRIDSCHED_SCRATCH", str(tmp_path))
     ccsd = copy.copy(ccsd)
     ccsd.max_memory = 0
     eris = ccsd.ao2mo()
     assert not isinstance(eris.ovvv, np.ndarray)
     seen = []
-    assert_agrees(ccsd, eris=eris, progress=lambda _: seen.extend(tmp_path.iterdir()))
+    assert_agrees(
+        ccsd, eris=eris, memory_limit="1MiB", progress=lambda _: seen.extend(tmp_path.iterdir())
+    )
     assert seen and not any(tmp_path.iterdir())
 
 

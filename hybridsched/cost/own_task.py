@@ -10,7 +10,7 @@ from hybridsched.cost.operation import HOST, Demand, Operand
 from hybridsched.cost.predict import copy_curve, multiply_add_rate
 from hybridsched.cost.profile import Device
 from hybridsched.errors import DeviceError, MemoryLimitError
-from hybridsched.model.dtypes import DType
+from hybridsched.model.dtypes import DType, gpu_supports
 from hybridsched.model.network import Shape
 from hybridsched.model.task import Task
 
@@ -58,6 +58,7 @@ class OwnTask:
                 f"but may use {room_bytes:,}; allow more memory"
             )
         arriving = self._arriving(device, arrays) if device.kind == "gpu" else {}
+        arriving = {i: n for i, n in arriving.items() if gpu_supports(arrays[i].dtype)}
         total_bytes = nbytes + sum(n + _ALIGNMENT for n in arriving.values())
         if total_bytes > room_bytes:
             return Fit(nbytes, (), nbytes)

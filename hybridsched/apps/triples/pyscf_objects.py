@@ -31,7 +31,7 @@ def from_pyscf(ccsd: Any, eris: Any = None, **options: Any) -> float:
             f"{eris.ovov.shape[0]} and {eris.ovov.shape[1]}; were other orbitals frozen?"
         )
     with contextlib.ExitStack() as stack:
-        ovvv = _room_for_ovvv((o, v, v, v), stack)
+        ovvv = _room_for_ovvv((o, v, v, v), options.get("memory_limit") is not None, stack)
         for i in range(o if v else 0):
             ovvv[i : i + 1] = eris.get_ovvv(slice(i, i + 1))
         integrals = ovvv, np.asarray(eris.ovoo), np.asarray(eris.ovov)
@@ -65,10 +65,11 @@ def _check(ccsd: Any) -> None:
         raise hs.InputError("the orbitals are complex, but only real ones are supported")
 
 
-def _room_for_ovvv(shape: tuple[int, ...], stack: contextlib.ExitStack) -> Any:
-    """PySCF keeps one triangle of it. The whole goes to disk if memory would be crowded."""
+def _room_for_ovvv(shape: tuple[int, ...], is_limited: bool, stack: contextlib.ExitStack) -> Any:
+    """PySCF keeps one triangle of it. The whole goes to disk if memory is limited or scarce."""
     nbytes = 8 * int(np.prod(shape))
-    if nbytes <= _SHARE_OF_FREE * psutil.virtual_memory().available:
+    is_ample = nbytes <= _SHARE_OF_FREE * psutil.virtual_memory().available
+    if not nbytes or (is_ample and not is_limited):
         return np.empty(shape)
     path = stack.enter_context(scratch_file(nbytes))
     return np.lib.format.open_memmap(path, "w+", np.float64, shape)

@@ -34,11 +34,13 @@ class Workload:
         if not callable(cut):
             raise InputError(f"cut must be a function of a count, not {type(cut).__name__}")
         self._cut, self._operands = cut, operands
-        self.whole = self._graph(1)
+        self._whole = self._graph(1)
+        first = self._whole.tasks[0].operation
+        self.shape, self.dtype = first.shape[1:], first.dtype
 
     @property
     def multiply_adds(self) -> int:
-        return sum(task.operation.multiply_adds for task in self.whole.tasks)
+        return sum(task.operation.multiply_adds for task in self._whole.tasks)
 
     def schedule(self, snapshot: Snapshot) -> Schedule:
         """Cores join a GPU only for a clear gain, because they slow its copies."""
@@ -52,7 +54,7 @@ class Workload:
             check_will_end(ideal_s)
             count = _count(team, ideal_s)
             idle = others(snapshot, team, "left idle: the job ends no sooner with it")
-            graph = self._graph(count) if count > 1 else self.whole
+            graph = self._graph(count) if count > 1 else self._whole
             try:
                 schedule = simulate(graph, replace(snapshot, idle=idle))
             except (DeviceError, MemoryLimitError) as error:
@@ -70,7 +72,7 @@ class Workload:
         for device in snapshot.devices:
             roomy = replace(device, memory_bytes=2**62)
             try:
-                demands = [x.operation.demand(roomy, x.arrays) for x in self.whole.tasks]
+                demands = [x.operation.demand(roomy, x.arrays) for x in self._whole.tasks]
             except (DeviceError, MemoryLimitError) as error:
                 refusals.append(error)
                 continue

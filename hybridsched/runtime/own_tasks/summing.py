@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.errors import InputError
 from hybridsched.model.dtypes import numeric_dtype
 from hybridsched.model.reader import Reader
@@ -30,8 +31,10 @@ if TYPE_CHECKING:
 
 Progress = Callable[[float], object] | None
 
-_TRIVIAL_MULTIPLY_ADDS = 2**28  # milliseconds on the cores, where starting CUDA takes a second
 _NEWS_EVERY_S = 0.1
+_CUDA_START_S = 0.5
+_without_cuda_s = 0.0
+"""The work so far, at the cores' best rate. CUDA is started once that would have paid for it."""
 
 
 def sum_tasks(
@@ -56,12 +59,11 @@ def sum_tasks(
             raise InputError(f"{name} must be a function, not {type(callback).__name__}")
     arrays = [_operand(each, f"operand {i}") for i, each in enumerate(operands)]
     workload = Workload(cut, arrays)
-    term = workload.whole.tasks[0].operation
-    reporter = functools.partial(graph_report, len(arrays), term.shape[1:], term.dtype)
+    reporter = functools.partial(graph_report, len(arrays), workload.shape, workload.dtype)
     if cluster is None:
         schedule = workload.schedule(_snapshot(workload, options))
         target = schedule.graph.results[0]
-        terms = np.empty(schedule.graph.shapes[target], term.dtype)
+        terms = np.empty(schedule.graph.shapes[target], workload.dtype)
         record = run_schedule(schedule, arrays, {target: terms}, progress)  # type: ignore[arg-type]
         done = functools.partial(
             reporter, record.schedule, record.task_s, time.perf_counter() - started_s
@@ -105,11 +107,14 @@ def _on_cluster(
 
 
 def _snapshot(workload: Workload, options: Options) -> Snapshot:
+    global _without_cuda_s
     machine, absent = this_machine(), None
-    is_trivial = workload.multiply_adds < _TRIVIAL_MULTIPLY_ADDS
-    if options.device == "auto" and is_trivial and not machine.has_looked_for_gpus:
-        options = replace(options, device=CPU)
-        absent = {"gpu": "the work is shorter than starting CUDA"}
+    if options.device == "auto" and not machine.has_looked_for_gpus:
+        rate = multiply_add_rate(workload.dtype, machine.profile(CPU))
+        _without_cuda_s += workload.multiply_adds / rate
+        if _without_cuda_s < _CUDA_START_S:
+            options = replace(options, device=CPU)
+            absent = {"gpu": "the work is shorter than starting CUDA"}
     devices = tuple(placement.usable_devices(options))
     return Snapshot(devices, absent=absent or placement.allowed_devices(options.device)[1])
 
