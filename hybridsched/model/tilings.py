@@ -13,6 +13,8 @@ VARIANT_SETTING = "HYBRIDSCHED_GPU_KERNELS"
 WARP = 32
 MMA_ROWS, MMA_COLUMNS, MMA_DEPTH = 16, 8, 4
 VECTOR_BYTES = 16
+MOST_GROWTH = 1.26
+"""Of a box in shared memory, by its padding."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class KernelLaunch:
 
     def __call__(self, stream: int, arguments: Sequence[int] | None = None) -> None:
         if arguments is not None:
-            self._values[:] = arguments
+            self._values[:] = [*arguments]
         self._configuration.stream = stream
         if status := _launch_kernel()(self._reference, self._function, self._addresses, None):
             raise DeviceError(f"a kernel could not be launched: CUDA's error {status}")

@@ -91,7 +91,7 @@ class LoadedProgram:
     def _take_turns(self, addresses: list[int], first: int) -> bool:
         """Whether any is to be timed, which a graph cannot do."""
         forks = [x for x in self.open_forks if x.shortcut.first >= first and x.addresses(addresses)]
-        return any([self._take_turn(each) for each in forks])
+        return sum(map(self._take_turn, forks)) > 0
 
     def _take_turn(self, fork: Fork) -> bool:
         is_last, before = fork.contest.is_over, fork.turn

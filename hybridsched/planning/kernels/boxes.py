@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from hybridsched.model.network import Shape
 from hybridsched.model.problems import Axes, Problem
-from hybridsched.model.tilings import VECTOR_BYTES, Product, box_volume, count_boxes
+from hybridsched.model.tilings import VECTOR_BYTES, Product
 
 Part = dict[int, int]
 """A box's extents on some axes, which have 1 if they are left out."""
 
 _RUNS = (4, 8, 12, 16, 24, 32)
 _RUN_BYTES = 32  # a run of this length costs twice its bytes
-_OVERSHOOT = 1.3  # of a target, to take an axis whole
+_LEAST_WEIGHT = 0.15  # a small array is read many times, if only from the cache
 
 
 def side_boxes(
@@ -21,8 +21,8 @@ def side_boxes(
 ) -> list[Part]:
     """For each target, the best few boxes of at most that volume, on axes that two arrays share."""
     orders = [[x for x in reversed(problem.axes_of(i)) if x in axes] for i in arrays]
-    weights = [problem.volume(problem.axes_of(i)) for i in arrays]
-    weights = [max(weight / max(weights), 0.15) for weight in weights]
+    volumes = [problem.volume(problem.axes_of(i)) for i in arrays]
+    weights = [max(volume / max(volumes), _LEAST_WEIGHT) for volume in volumes]
     whole, chosen = problem.volume(axes), {}
 
     def loss(part: Part, target: int) -> float:
@@ -113,7 +113,7 @@ def _evenly(problem: Problem, axis: int, most: int) -> int:
 
 
 def _scatter(problem: Problem, array: int, part: Part, axes: Axes) -> float:
-    """What short runs add to an array's bytes. Axes outside `axes` count as 16 long at most."""
+    """What short runs add to an array's bytes. Axes outside `axes` count as 32 long at most."""
     run = 1
     for x in reversed(problem.axes_of(array)):
         extent, strides = problem.axes[x]

@@ -1,4 +1,4 @@
-"""The kernels that the model likes best, varied so that one of its mistakes cannot fill the list."""
+"""The kernels that the model likes best, varied so that one mistake cannot fill the list."""
 
 import heapq
 import math

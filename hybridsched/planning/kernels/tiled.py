@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from hybridsched.cost.tilings import Rates, Work, access, tiled_s
+from hybridsched.cost.tilings import Rates, Work, access, box_s, tiled_s
 from hybridsched.model.network import Shape
 from hybridsched.model.problems import Problem
 from hybridsched.model.tilings import (
     MMA_COLUMNS,
     MMA_DEPTH,
     MMA_ROWS,
-    WARP,
+    MOST_GROWTH,
+    VECTOR_BYTES,
     Chip,
     Product,
     Share,
@@ -26,14 +27,14 @@ from hybridsched.model.tilings import (
     tiles_per_turn,
 )
 from hybridsched.planning.kernels.boxes import as_box, shared_boxes, side_boxes
+from hybridsched.planning.kernels.occupancy import resident_blocks
 
 _SIDES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 256)
 _DEPTHS = (8, 16, 24, 32)
 _LONGEST_ONE_STEP = 96
 _WARPS = (1, 2, 3, 4, 6, 8, 12, 16)
-_REGISTERS, _MOST_REGISTERS, _OTHER_REGISTERS = 2**16, 255, 44
-_MOST_THREADS, _MOST_BLOCKS, _RESERVED_BYTES = 2048, 16, 1024
-_STAGING_GROWTH = 1.26
+_OTHER_REGISTERS = 44  # of a thread, beside its sums and fragments
+_MOST_STAGES = 4
 _LEAST_SPLIT_STEPS = 4
 _BOXES = 60
 
@@ -47,16 +48,23 @@ class _Layout(NamedTuple):
 def candidates(
     problem: Problem, chip: Chip, rates: Rates, count: int = _BOXES
 ) -> Iterator[tuple[float, Tiled]]:
+    """On the `count` most promising boxes."""
     if len(problem.steps) > 1:
         return
     summands = products(problem, [False] * max(len(problem.summands), 1))
-    boxes = sorted(
-        _boxes(problem, summands), key=lambda x: _rough_s(problem, summands, x, chip, rates)
-    )
-    for box in boxes[:count]:
-        for warps in _WARPS:
-            for layouts, staged in _layouts(problem, summands, box, warps):
-                yield from _schedules(problem, box, warps, layouts, staged, chip, rates)
+    boxes = sorted(_boxes(problem, summands))
+    boxes.sort(key=lambda box: box_s(problem, summands, box, chip, rates))
+    for number, box in enumerate(boxes):
+        found = [
+            each
+            for warps in _WARPS
+            for layouts, staged in _layouts(problem, summands, box, warps)
+            for each in _schedules(problem, box, warps, layouts, staged, chip, rates)
+        ]
+        yield from found
+        count += not found  # a small card may have no room for any of the first
+        if number >= count:
+            return
 
 
 def _boxes(problem: Problem, summands: Sequence[Product]) -> set[Shape]:
@@ -84,41 +92,11 @@ def _boxes(problem: Problem, summands: Sequence[Product]) -> set[Shape]:
     }
 
 
-def _rough_s(
-    problem: Problem, summands: Sequence[Product], box: Shape, chip: Chip, rates: Rates
-) -> float:
-    """Before warps and stages are chosen."""
-    output = access(problem, -1, box)
-    tiles = count_boxes(problem, box, problem.axes_of(-1))
-    moved, work = output.whole_bytes * (1 + 40 / output.run_bytes), 0.0
-    cached = 0.0
-    for each in summands:
-        rows, columns, depth = (box_volume(box, axes) for axes in each[3:])
-        steps = tiles * count_boxes(problem, box, each.depth)
-        area = min(
-            (x + -x % MMA_ROWS) * (y + -y % MMA_COLUMNS)
-            for x, y in ((rows, columns), (columns, rows))
-        )
-        work += steps * area * (depth + -depth % MMA_DEPTH + 1)
-        for operand in (access(problem, each.a, box), access(problem, each.b, box)):
-            moved += operand.whole_bytes * (1 + 24 / operand.run_bytes)
-            if operand.box_bytes < operand.whole_bytes:
-                cached += steps * operand.box_bytes * (1 + 16 / operand.run_bytes)
-    spread = tiles * count_boxes(problem, box, summands[0].depth) / _LEAST_SPLIT_STEPS
-    idle = max(chip.multiprocessors / max(tiles, spread), 1.0)
-    limits = (
-        moved / rates.bytes_per_s,
-        cached / (2.5 * rates.bytes_per_s),
-        work / rates.multiply_adds_per_s,
-    )
-    return idle * sum(x**3 for x in limits) ** (1 / 3)
-
-
 def _layouts(
     problem: Problem, summands: Sequence[Product], box: Shape, warps: int
 ) -> Iterator[tuple[list[_Layout], bool]]:
     """The summands' shares with a staged tile, and with direct stores if those coalesce."""
-    most = 18 if problem.dtype.kind == "f" else 8
+    most = 20 if problem.dtype.kind == "f" else 8
     options = [
         _shares(box_volume(box, x.rows), box_volume(box, x.columns), warps, most) for x in summands
     ]
@@ -169,47 +147,56 @@ def _schedules(
     chip: Chip,
     rates: Rates,
 ) -> Iterator[tuple[float, Tiled]]:
-    itemsize, shares = problem.dtype.itemsize, tuple(each.share for each in layouts)
+    """Each number of stages, with a block for each tile and with as many as the card holds."""
+    shares = tuple(each.share for each in layouts)
     summands = products(problem, [each.swapped for each in shares])
+    works, sheets = zip(*(_work(problem, box, warps, *each) for each in zip(summands, layouts)))
     tiles, output = count_boxes(problem, box, problem.axes_of(-1)), access(problem, -1, box)
-    tile_bytes = int(_STAGING_GROWTH * output.box_bytes) if staged else 0
+    tile_bytes = (int(MOST_GROWTH * output.box_bytes) + VECTOR_BYTES) * staged
     if not staged:
-        output = output._replace(run_bytes=min(output.run_bytes, 8 * itemsize))
-    works, sheets, registers = [], [], 0
-    for product, ((_, warp_rows), (m, n), _) in zip(summands, layouts):
-        depth, steps = box_volume(box, product.depth), count_boxes(problem, box, product.depth)
-        sides = m * MMA_ROWS * warp_rows, n * MMA_COLUMNS * (warps // warp_rows)
-        fast = (fastest_axis(problem, array, box) in product.depth for array in product[:2])
-        sheets.append([sheet(x, depth, y, itemsize).size * itemsize for x, y in zip(sides, fast)])
-        operands = access(problem, product.a, box), access(problem, product.b, box)
-        works.append(Work((m, n), depth, steps, operands, (False, False)))
-        values = (8 * m * n + 4 * n + 16) * (2 if problem.dtype.kind == "c" else 1)
-        registers = max(registers, min(values + _OTHER_REGISTERS, _MOST_REGISTERS))
-    # Each of a multiprocessor's four quarters has its own registers.
-    most = min(_REGISTERS // 4 // (WARP * (registers + -registers % 8)) * 4, _MOST_THREADS // WARP)
+        output = output._replace(run_bytes=min(output.run_bytes, 8 * problem.dtype.itemsize))
+    values = max(8 * m * n + 4 * n + 16 for m, n in (each.pieces for each in works))
+    registers = values * (2 if problem.dtype.kind == "c" else 1) + _OTHER_REGISTERS
     steps, is_single = max(each.steps for each in works), len(works) == 1
-    for stages, persists in itertools.product(range(1, 5), (False, True)):
-        if (persists and not is_single) or (stages > steps and not persists):
-            continue
-        if (stages > 1) != bool(chip.tensor_cores and (persists or steps > 1)) and is_single:
-            continue
-        turns = [tiles_per_turn(problem, box, x) for x in summands[0][:2]] if persists else []
-        turn = min((x for x in turns if x <= chip.multiprocessors and steps == 1), default=0)
-        stays = (turns[0] == turn, turns[1] == turn) if turn else (False, False)
-        nbytes = max(sum(x * (1 if y else stages) for x, y in zip(each, stays)) for each in sheets)
-        nbytes = max(nbytes, tile_bytes) if is_single and not persists else nbytes + tile_bytes
-        room = (chip.shared_bytes + _RESERVED_BYTES) // (nbytes + _RESERVED_BYTES)
-        if not (resident := min(room, most // warps, _MOST_BLOCKS)):
-            continue
-        slots = resident * chip.multiprocessors
-        splits = 1
-        if is_single and not persists and tiles < slots:
-            room = chip.scratch_bytes // output.whole_bytes
-            splits = max(min(slots // tiles, steps // _LEAST_SPLIT_STEPS, room), 1)
-            splits = -(-steps // -(-steps // splits))
-        if persists and tiles <= slots:
-            continue
-        blocks = slots // max(turn, 1) * max(turn, 1) if persists else tiles * splits
-        tiled = Tiled(box, shares, warps, stages, staged, splits, blocks, resident)
-        kept = [works[0]._replace(stays=stays), *works[1:]]
-        yield tiled_s(tiled, kept, output, tiles, chip, rates), tiled
+    for persists in (False, True)[: 1 + is_single]:
+        turn, stays = _staying(problem, box, summands[0], chip) if persists else (1, (False, False))
+        deepest = 1 if not chip.tensor_cores else _MOST_STAGES if persists else steps
+        for stages in range(min(deepest, 2), min(deepest, _MOST_STAGES) + 1):
+            nbytes = max(sum(x * (1 if y else stages) for x, y in zip(z, stays)) for z in sheets)
+            nbytes = max(nbytes, tile_bytes) if is_single and not persists else nbytes + tile_bytes
+            resident = resident_blocks(chip, warps, registers, nbytes)
+            slots, splits = resident * chip.multiprocessors, 1
+            if not resident or (persists and tiles <= slots):
+                continue
+            if is_single and not persists:
+                room = chip.scratch_bytes // output.whole_bytes
+                most = max(min(slots // tiles, steps // _LEAST_SPLIT_STEPS, room), 1)
+                splits = -(-steps // -(-steps // most))  # none is empty
+            blocks = slots // turn * turn if persists else tiles * splits
+            tiled = Tiled(box, shares, warps, stages, staged, splits, blocks, resident)
+            kept = [works[0]._replace(stays=stays), *works[1:]]
+            yield tiled_s(tiled, kept, output, tiles, chip, rates), tiled
+
+
+def _work(
+    problem: Problem, box: Shape, warps: int, product: Product, layout: _Layout
+) -> tuple[Work, list[int]]:
+    """With the bytes of a step of each operand in shared memory."""
+    itemsize, arrays, warp_rows = problem.dtype.itemsize, product[:2], layout.share.warp_rows
+    depth, steps = box_volume(box, product.depth), count_boxes(problem, box, product.depth)
+    m, n = layout.pieces
+    sides = m * MMA_ROWS * warp_rows, n * MMA_COLUMNS * (warps // warp_rows)
+    are_depth_fast = (fastest_axis(problem, array, box) in product.depth for array in arrays)
+    sheets = [sheet(x, depth, y, itemsize).size * itemsize for x, y in zip(sides, are_depth_fast)]
+    operands = access(problem, product.a, box), access(problem, product.b, box)
+    return Work(layout.pieces, depth, steps, operands, itemsize), sheets
+
+
+def _staying(
+    problem: Problem, box: Shape, product: Product, chip: Chip
+) -> tuple[int, tuple[bool, bool]]:
+    """What the blocks must be a multiple of, so that each keeps its part of which operands."""
+    a, b = (tiles_per_turn(problem, box, array) for array in product[:2])
+    if count_boxes(problem, box, product.depth) > 1 or min(a, b) > chip.multiprocessors:
+        return 1, (False, False)
+    return min(a, b), (a <= b, b <= a)

@@ -22,7 +22,7 @@ from hybridsched.scheduling.trials import Trials
 
 # A caller pays for tuning only by the trial runs, and by sharing the interpreter for a moment.
 _WORTH_A_START_S, _LEAST_SAVING_S = 0.01, 2e-6
-ROUNDS, HURRIED_ROUNDS = (3, 10), (4, 28)
+ROUNDS, HURRIED_ROUNDS = (3, 11), (8, 24)
 """How far down the shortlist each round goes."""
 _GOOD_ENOUGH = 1.03  # of the roofline's time: no further round can repay itself
 
@@ -157,8 +157,8 @@ class TimedContest:
         if built:
             self._workshop.keep(built)
         if built or progress.shortlist.result() == []:  # a compiler that fails is tried anew
-            generated = (built.tiling, times[best]) if built and best else (None, None)
-            choice = Choice(dict(zip(self._routes, times)), *generated, progress.asked)
+            routes, generated_s = dict(zip(self._routes, times)), min(times[count:], default=None)
+            choice = Choice(routes, built.tiling if built else None, generated_s, progress.asked)
             self._workshop.choices.write(self._problem.key, choice)
         if progress.asked < self._rounds[-1]:
             self._ask(progress)

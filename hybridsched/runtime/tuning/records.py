@@ -46,7 +46,7 @@ class Choices:
 
     def get(self, key: str, /) -> Tuned | None:
         choice = None if tuning_mode() == "off" else self.read(key)
-        return choice and choice.best
+        return choice.best if choice else None
 
     def read(self, key: str) -> Choice | None:
         return choice_from_record(store.read(self._path(key)))

@@ -6,14 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridsched.model.network import Shape
-from hybridsched.model.tilings import VECTOR_BYTES, box_volume
+from hybridsched.model.tilings import MOST_GROWTH, VECTOR_BYTES, box_volume
 
 Access = Mapping[int, NDArray[np.int64]]
 """For some axes, the index that each lane of a few warps asks for."""
 
 _BANK_BYTES = 128
-MOST_GROWTH = 1.26
-"""Of a box by its padding."""
 
 
 def lane_indices(numbers: NDArray[np.int64], radices: Mapping[int, int]) -> Access:

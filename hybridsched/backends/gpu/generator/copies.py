@@ -24,6 +24,10 @@ class _Run(NamedTuple):
     skip: str | None
     """How many of its first indices are not live, if any may be."""
 
+    def goes_on_in(self, outer: "_Run") -> bool:
+        ends = self.extent * self.stride, self.extent * self.shared_stride
+        return not self.skip and (outer.stride, outer.shared_stride) == ends
+
 
 def load(
     problem: Problem, array: int, box: Shape, shared: Mapping[int, int], threads: int
@@ -102,10 +106,11 @@ def _runs(
         is_masked = x in masked and problem.axes[x].extent % box[x]
         skip = f"place.skip[{x}]" if is_masked else None
         run = _Run(box[x], problem.axes[x].strides[array], shared[x], skip)
-        if runs and not (last := runs[-1]).skip:
-            if run[1:3] == (last.extent * last.stride, last.extent * last.shared_stride):
-                skip = skip and f"{skip} * {last.extent}"
-                run = runs.pop()._replace(extent=last.extent * box[x], skip=skip)
+        if runs and runs[-1].goes_on_in(run):
+            last = runs.pop()
+            run = last._replace(
+                extent=last.extent * box[x], skip=skip and f"{skip} * {last.extent}"
+            )
         runs.append(run)
         first += [x] * (len(runs) == 1)
     if not runs or runs[0].shared_stride != 1:

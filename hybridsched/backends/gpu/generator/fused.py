@@ -106,9 +106,9 @@ def _step(step: Step, fused: Fused, rooms: Sequence[_Room], starts: Sequence[int
     body += [f"Value sums[{step.rows.indices}][{step.columns.indices}] = {{}};", *inner]
     for i, j in pairs:
         places = zip((step.rows.axis, step.columns.axis), (sides[0][i], sides[1][j]))
-        place = sum(distance * c[axis] for axis, (distance, _) in places if axis is not None)
+        target = sum(distance * c[axis] for axis, (distance, _) in places if axis is not None)
         exists = " && ".join(filter(None, (sides[0][i][1], sides[1][j][1])))
-        body.append(f"{f'if ({exists}) ' * bool(exists)}c[{place}] = sums[{i}][{j}];")
+        body.append(f"{f'if ({exists}) ' * bool(exists)}c[{target}] = sums[{i}][{j}];")
     items, threads = math.prod(step.threads.values()), WARP * fused.warps
     head = f"for (unsigned item = threadIdx.x; item < {items}; item += {threads})"
     return ["#pragma unroll 1", *braced(head, body)]

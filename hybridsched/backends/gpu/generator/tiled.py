@@ -144,8 +144,8 @@ class _Kernel:
             factor = f"multiply_add({factor}, *arrays.operand[{i}], Value{{}})"
         body += braced(f"{_DEVICE} Value factor(const Arrays& arrays)", [f"return {factor};"])
         body += self._finder("row", product.rows) + self._finder("column", product.columns)
-        head = [f"static constexpr int {key} = {int(value)};" for key, value in constants.items()]
-        return braced(f"struct Summand{number}", head + body, "};"), size
+        fields = [f"static constexpr int {key} = {int(value)};" for key, value in constants.items()]
+        return braced(f"struct Summand{number}", fields + body, "};"), size
 
     def _strides(self, axes: Sequence[int], stride: int) -> dict[int, int]:
         return {x: stride * box_volume(self._box, axes[:i]) for i, x in enumerate(axes)}
