@@ -41,7 +41,7 @@ def runs(monkeypatch):
         ("eij,ejk->eik", (4001, 3, 4, 5), 2**18, "float32"),
         ("eijk,ai,bj,ck->eabc", (401, 4, 4, 4, 5, 5, 5), 2**30, "float64"),
         ("eijk,ai,bj,ck->eabc", (401, 4, 4, 4, 4, 4, 4), 2**18, "float32"),
-        ("eij,ejk,efik->f", (2001, 4, 4, 4, 9), 2**19, "float32"),
+        ("eij,jk,kl,feil->f", (2001, 4, 4, 4, 4, 30), 2**18, "float32"),
     ],
 )
 def test_routines_with_shortcuts_agree_with_einsum(runs, equation, sizes, budget, dtype, adds):
@@ -50,7 +50,9 @@ def test_routines_with_shortcuts_agree_with_einsum(runs, equation, sizes, budget
     *operands, out = [rng.integers(-2, 3, [extents[x] for x in term]) * 1.0 for term in terms]
     operands[0] = operands[0].astype(dtype)
     expected = np.einsum(equation, *operands, optimize=True) + adds * out
-    work = replace(hs.plan(equation, *operands, device="cpu")._call._work, adds=adds)
+    work = replace(
+        hs.plan(equation, *operands, optimize="none", device="cpu")._call._work, adds=adds
+    )
     arrays = [*operands, out]
     layouts = [
         Operand(x.dtype, element_strides(x.shape, x.strides, x.dtype), ON_HOST) for x in arrays

@@ -232,7 +232,7 @@ class _Planner:
 
     def _room(self, node: int, innermost: int | None) -> View:
         strides, size = [0] * len(self._entry.axes), 1
-        for axis in sorted(self._nodes[node][::-1], key=lambda x: x != innermost):
+        for axis in sorted(self._nodes[node], key=lambda x: x == innermost)[::-1]:
             strides[axis], extent = size, self._entry.axes[axis].extent
             if size == 1:
                 extent += -extent % vector_lanes(extent, self._lanes)
