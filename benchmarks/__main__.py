@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks import (
     amplitude,
+    batches,
     blocks,
     clusters,
     cpu,
@@ -31,6 +32,7 @@ from benchmarks import (
     service,
     spilling,
     streaming,
+    triples,
 )
 from benchmarks.harness import Row, Skipped, calibration
 from hybridsched.model.units import format_bytes, format_seconds
@@ -42,6 +44,11 @@ BENCHMARKS = {
         *(cpu.cpu_only, cpu.small_call, cpu.import_time, integrals.integrals_on_dask),
         *(blocks.blocks_on_gpu, blocks.blocks_on_cpu, blocks.block_planning),
         *(kernels.tccg, kernels.tccg_changed, kernels.tuning_in_a_loop, kernels.summed_terms),
+        *(batches.batches_on_cpu, batches.batches_against_numpy, batches.batches_on_gpu),
+        *(batches.middle_batches_on_gpu, batches.large_batches_on_gpu, batches.odd_batches_on_gpu),
+        *(batches.mixed_sizes_on_cpu, batches.mixed_sizes_on_gpu),
+        *(batches.elements_on_cpu, batches.elements_on_gpu),
+        *(triples.triples_on_gpu, triples.triples_against_pyscf, triples.triples_by_device),
         factorisations.factorisations,
         *(mps.tebd, mps.tebd_large, mps.tebd_length, mps.dmrg, mps.dmrg_on_cpu),
         mps_routing.mps_routing,

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,8 @@ def forget():
 def cache(tmp_path, monkeypatch):
     this_machine().profile("gpu0"), this_machine().profile("cpu")
     monkeypatch.setenv("HYBRIDSCHED_CACHE", str(tmp_path))
+    monkeypatch.setattr("hybridsched.cost.shortcuts._LEAST_GPU_S", 0.0)  # for steps this small
+    monkeypatch.setattr("hybridsched.cost.shortcuts._GPU_MARGIN", 10.0)
     forget()
     yield tmp_path
     forget()
@@ -134,12 +137,14 @@ def test_no_call_waits_for_the_compiler(cache, compiles, launches, slow_librarie
     expected = np.einsum(AWKWARD, *hosts, optimize=True)
     hs.contract(AWKWARD, *operands, device="gpu")
     assert not compiles
+    contests = this_machine().gpu("gpu0").referee.contests.values()
+    assert contests
     while not compiles:
         assert_close(np.asarray(hs.contract(AWKWARD, *operands, device="gpu")), expected)
     assert_close(np.asarray(hs.contract(AWKWARD, *operands, device="gpu")), expected)
     assert not launches
     compiles.gate.set()
-    while not all(each.is_over for each in this_machine().gpu("gpu0").referee.contests.values()):
+    while not all(each.is_over for each in contests):
         assert_close(np.asarray(hs.contract(AWKWARD, *operands, device="gpu")), expected)
     assert "generated" in hs.plan(AWKWARD, *operands, device="gpu").report().steps[0].kernels
 
@@ -198,6 +203,34 @@ def test_unaligned_arrays_and_changing_addresses(cache, launches, slow_libraries
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("equation", "shapes"), [(AWKWARD, SHAPES), ("dac,bcd->ba", [(131, 37, 90), (41, 90, 131)])]
+)
+def test_tuned_calls_on_streams_and_threads(equation, shapes, cache, launches, slow_libraries):
+    import cupy
+
+    hosts, residents = resident(shapes)
+    expected = np.einsum(equation, *hosts, optimize=True)
+    hs.plan(equation, *residents, device="gpu").tune()
+    launches.clear()
+
+    def work(scale):
+        with cupy.cuda.Stream(non_blocking=True):
+            a, b = map(cupy.asarray, hosts)
+            for _ in range(20):
+                a = a * scale
+            found = hs.contract(equation, a, b, device="gpu")
+            assert_close(found.get(), scale**20 * expected)
+            assert hs.contract(equation, a, b, out=found, device="gpu") is found
+            assert_close(found.get(), scale**20 * expected)
+        assert_close(np.asarray(hs.contract(equation, *residents, device="gpu")), expected)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, np.linspace(0.9, 1.1, 9)))
+    assert len(launches) == 27
+
+
+@pytest.mark.gpu
 def test_tuning_can_be_switched_off(cache, compiles, monkeypatch):
     monkeypatch.setenv("HYBRIDSCHED_TUNE", "off")
     assert hs.plan(AWKWARD, *SHAPES, device="gpu").tune() == ()
@@ -208,7 +241,7 @@ def test_tuning_can_be_switched_off(cache, compiles, monkeypatch):
 
 
 def test_the_command_in_two_processes_at_once(tmp_path, gpu_problem):
-    sizes = {x: n for term, shape in zip(("aged", "cbfg"), SHAPES) for x, n in zip(term, shape)}
+    sizes = dict(zip("abcdefg", (13, 12, 11, 16, 14, 15, 9)))
     (tmp_path / "t.json").write_text(json.dumps({"equation": AWKWARD, "sizes": sizes}))
     command = [sys.executable, "-m", "hybridsched", "tune", str(tmp_path / "t.json")]
     runs = [subprocess.Popen([*command, *x], stdout=subprocess.PIPE) for x in (["--json"], [])]

@@ -254,10 +254,21 @@ class _Runner:
         self._run: Run | None = None
         self._new_output = self._output_maker()
         self._stays = call._home is None and (self._home == HOST or self._route.arrays[-1].resident)
+        self._express: Callable[[Sequence[Any]], Any] | None = None
+        self._may_hurry = (
+            self._home != HOST
+            and all(self._there)
+            and not self._folds
+            and (not waits if self._stays else self._result_home == self._home and self._plain)
+        )
         self.record: Record | None = None
         """Of the last run, if it had several tasks."""
 
     def __call__(self, operands: Sequence[Any], out: Any, progress: Progress) -> Any:
+        if self._express and out is None and progress is None:
+            there = operands if self._plain else [reach(x, self._home, True) for x in operands]
+            if (made := self._express(there)) is not None:
+                return Resident(self._home, made) if self._stays else made
         if self._run is None:
             check_will_end(self._schedule.predicted_s)
         home = self._home
@@ -275,6 +286,8 @@ class _Runner:
         if self._whole:
             run = self._run or metered("planning", self._load)(arrays)
             run(arrays, progress and self._counter(progress))
+            if self._may_hurry and (express := getattr(run, "express", None)):
+                self._express = express(self._shape, is_for_caller=not self._stays)
         else:
             self._run_tasks(arrays, progress)
         return Resident(home, made) if self._stays else delivered(self._result_home, made, out)

@@ -20,7 +20,7 @@ from hybridsched.runtime.request import Options
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
 
-_ndarray = np.ndarray
+_ndarray, _cupy_types = np.ndarray, set[type]()
 recent, _direct = Recent(4096), Recent(4096)
 
 
@@ -30,12 +30,15 @@ def layout_of(values: Sequence[Any], out: Any) -> tuple[Sequence[Any], tuple[Has
     for each in values:
         if type(each) is _ndarray:
             layout.append((each.shape, each.strides, each.dtype))
+        elif type(each) in _cupy_types:
+            layout.append((each.shape, each.strides, each.dtype, each.data.device_id))
         elif isinstance(each, Blocked):  # as `signature` has it, without the call
             layout.append((each._structure.key, getattr(each._data, "_signature", each.dtype)))
         elif isinstance(each, Resident):
             layout.append(each._signature)
         elif is_cupy(each):
-            layout.append((each.shape, each.strides, each.dtype, each.data.device_id))
+            _cupy_types.add(type(each))
+            layout.append(signature(each))
         else:
             return layout_of(as_operands(values), out)
     return values, (*layout,) if out is None else (*layout, "out", signature(out))

@@ -41,6 +41,7 @@ def load(operation: Operation, device: Device, arrays: tuple[Operand, ...]) -> R
         with gpu.admit(nbytes, device.memory_bytes):
             loaded(arrays, on_piece)
 
+    admitted.express = getattr(loaded, "express", None)  # type: ignore[attr-defined]
     return admitted
 
 

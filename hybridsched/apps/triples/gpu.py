@@ -15,7 +15,7 @@ from hybridsched.apps.triples.panels import Panel, stage
 
 # Alone, the reduction waits for memory and leaves the multiprocessors idle. Beside products of
 # depth F it gets this number over F of them, on which it ends a little before the products do.
-REDUCING_DEPTH = 88
+REDUCING_DEPTH = 128
 
 
 def run(context: Any, layout: Layout, blocks: Triple, parts: Parts, orbitals: Any) -> Any:

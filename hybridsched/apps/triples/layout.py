@@ -9,9 +9,9 @@ import numpy as np
 
 from hybridsched.apps.triples.blocks import Sizes
 
-# The elements in one product of a tile. A GPU's takes half a millisecond, so that its last wave of
+# The elements in one product of a tile. A GPU's takes two milliseconds, so that its last wave of
 # thread blocks matters little. A core's repays the packing that BLAS does at every call.
-TILE_ELEMENTS = {"cpu": 10**6, "gpu": 6 * 10**7}
+TILE_ELEMENTS = {"cpu": 10**6, "gpu": 19 * 10**7}
 MOST_PARTIAL_SUMS = 2048
 _LEAST_TILE_MULTIPLY_ADDS = 4 * 10**6  # smaller tiles spend their time in Python
 _TILES_FOR_EACH_THREAD = 8

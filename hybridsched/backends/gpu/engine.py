@@ -18,6 +18,7 @@ from cupy.cuda import runtime
 from hybridsched.backends import tracing
 from hybridsched.backends.gpu import transfers
 from hybridsched.backends.gpu.cuda import Card, array_at, new_event
+from hybridsched.backends.gpu.express import Express
 from hybridsched.backends.gpu.forks import Fork
 from hybridsched.backends.gpu.generated import LIBRARY, Referee, Stopwatch, alignments
 from hybridsched.backends.gpu.programs import LoadedProgram
@@ -178,6 +179,11 @@ class LoadedRoutine:
         self._only = None if staged or routine.cuts else self.programs[()]
         self._sole: Fork | None = None
         self.can_queue = self._only is not None and not routine.workspace_bytes
+
+    def express(self, shape: Shape, is_for_caller: bool) -> Express | None:
+        """Once a generated kernel has won the whole routine."""
+        card, dtype = self.engine.card, self.routine.dtype
+        return Express(card, self._sole, shape, dtype, is_for_caller) if self._sole else None
 
     def queue(self, arrays: Sequence[Any]) -> None:
         """Launch without waiting, within `GpuEngine.computing`. The arrays must outlive that."""

@@ -20,17 +20,17 @@ class Fork:
         self.contest, self.turn = referee(shortcut.problem, list(routes), saving_s), LIBRARY
         size = shortcut.problem.dtype.itemsize
         self._places = [(buffer, offset * size) for buffer, offset in shortcut.addresses]
-        self._alignments = alignments(shortcut.problem)
+        self.alignments = alignments(shortcut.problem)
 
     def addresses(self, buffers: Sequence[int]) -> list[int] | None:
         """None if they are not aligned as a generated kernel needs."""
         addresses = [buffers[buffer] + offset for buffer, offset in self._places]
-        return None if any(map(operator.mod, addresses, self._alignments)) else addresses
+        return None if any(map(operator.mod, addresses, self.alignments)) else addresses
 
-    def launch_alone(self, card: Card, buffers: list[int], adds: bool) -> bool:
-        """The winning kernel of a whole program, which needs no arena; False if it cannot run."""
-        way, addresses = self.turn.way, self.addresses(buffers)
-        if addresses is None or isinstance(way, int):
+    def launch_alone(self, card: Card, addresses: list[int], adds: bool) -> bool:
+        """For a program's `sole_fork`, which needs no arena; False if the kernel cannot run."""
+        way = self.turn.way
+        if isinstance(way, int) or any(map(operator.mod, addresses, self.alignments)):
             return False
         with card.launching:
             way(card.compute.stream.ptr, addresses, adds)

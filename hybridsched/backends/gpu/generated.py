@@ -63,7 +63,7 @@ class GeneratedKernel:
             raise DeviceError(f"a generated kernel did not load: {error}") from None
         shape = source.blocks, source.threads, source.shared_bytes
         self._run = KernelLaunch(run, *shape, [0] * (problem.operands + 2), False)
-        self._finish = None
+        self._finish, self.uses_scratch = None, source.finish_blocks > 0
         if source.finish_blocks:
             shape = source.finish_blocks, _FINISH_THREADS, _FINISH_THREADS * VECTOR_BYTES
             finish = self._module.get_function("finish").ptr

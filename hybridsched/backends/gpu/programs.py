@@ -71,7 +71,10 @@ class LoadedProgram:
 
     @property
     def sole_fork(self) -> Fork | None:
-        """If one generated kernel has taken the place of the whole program for good."""
+        """If one generated kernel has taken the place of the whole program for good.
+
+        Its arrays are then the program's, in their order.
+        """
         if len(self._steps) > 1 or self.open_forks or not self.forks:
             return None
         return None if isinstance(self.forks[0].turn.way, int) else self.forks[0]
