@@ -1,4 +1,5 @@
 import os
+import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,8 +8,18 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hybridsched as hs
+from hybridsched.backends.cpu.blas import limited_blas
 
 sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks; last, so the installed copy wins
+
+STARTUP = Path(__file__).parent / "startup"
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
+
+# Long files start first, so that no process ends alone. The very first has Numba compile the
+# block kernels while the next ones need none; the others then find them on disk.
+FIRST = "block_contract service_faults dashboard deploy service_order cluster service_state"
+FIRST += " block_kernels service dmrg cli contract"
 
 settings.register_profile(
     "seeded",
@@ -27,13 +38,29 @@ def pytest_xdist_auto_num_workers(config):
         return 0
     # One BLAS thread each would leave the threaded kernels untested; idle ones sleep instead.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-    return 2
+    return 3  # on two cores, since many tests wait for other processes
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        ranks = {f"test_{name}": rank for rank, name in enumerate(FIRST.split())}
+        items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_cache(request, tmp_path_factory):
+    """One for all of a run's processes, so that they calibrate once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if hasattr(request.config, "workerinput") else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HYBRIDSCHED_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HYBRIDSCHED_CACHE", str(folder / "cache"))
+        yield
+
+
+@pytest.fixture
+def one_thread():
+    """For thousands of short launches: on busy cores, threads spin for each other at every one."""
+    with limited_blas(1):
         yield
 
 

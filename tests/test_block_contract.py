@@ -50,7 +50,7 @@ def test_larger_blocks_equal_einsum(device, case):
 
 @FEW
 @given(networks(sizes=(0, 3, 9, 14), most_operands=3, most_labels=4), st.booleans())
-def test_cut_to_a_third_of_its_memory(device, case, resident):
+def test_cut_to_a_third_of_its_memory(device, one_thread, case, resident):
     operands = [hs.put(x, device) for x in case.operands] if resident else case.operands
     limit = max(hs.plan(case.equation, *operands, device=device).peak_bytes // 3, 16384)
     plan = hs.plan(case.equation, *operands, device=device, memory_limit=limit)

@@ -26,7 +26,8 @@ def contract(device):
 
 
 @pytest.mark.parametrize("limit", [None, "4MiB"])
-def test_circuit_amplitude(device, limit):
+def test_circuit_amplitude(device, limit, monkeypatch):
+    monkeypatch.setattr("hybridsched.planning.effort._REUSE_SEARCH_S", 1.6)  # enough to anneal
     arguments, amplitude = circuit()
     plan = hs.plan(*arguments, device=device, memory_limit=limit)
     for scale in (1, 2, 3):  # a replayed graph must see the new values
@@ -219,7 +220,10 @@ def test_labels_stay_text_in_tables():
     assert "\x1b" not in str(hs.plan((2, 2), ["\x1b[2J", "[red]"], (2,), ["[red]"]))
 
 
-def test_memory_limit_holds_on_the_cpu():
+@pytest.mark.parametrize("compiles", [False, True])
+def test_memory_limit_holds_on_the_cpu(compiles, monkeypatch):
+    """Kernels are compiled in the first call or never, so the compiler's objects do not count."""
+    monkeypatch.setattr("hybridsched.backends.cpu.compiling.Savings.repay", lambda *_: compiles)
     a, b, limit = random(1500, 40), random(40, 1500), 2**19
     plan = hs.plan(
         "ab,bc,ac->a", a, b, (1500, 1500), optimize=False, device="cpu", memory_limit=limit

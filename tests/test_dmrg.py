@@ -42,7 +42,7 @@ def lowest(kind, count, terms, counted=None, total=0):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['model']}{case['sites']}")
-def test_the_stored_energies(device, case):
+def test_the_stored_energies(device, case, one_thread):
     model = mps.hubbard(case["sites"], case["U"]) if "U" in case else mps.xxz(case["sites"], 1.0)
     energy, state = mps.dmrg(model, mps.neel(model), max_bond=case["chi"], device=device)
     assert energy == pytest.approx(case["energy_exact"], abs=1e-9) and state.run.converged
@@ -100,14 +100,14 @@ def test_particles_tunnel_to_a_deeper_well():
     assert energy == pytest.approx(levels[:4].sum(), abs=1e-9)
 
 
-def test_two_nearly_degenerate_states_mix():
+def test_two_nearly_degenerate_states_mix(one_thread):
     """Deep in the Ising phase the ground state is a sum of both Néel states, so Sz vanishes."""
     model = mps.xxz(34, 4.0)
     state = mps.dmrg(model, mps.neel(model), 48)[1]
     assert state.run.converged and np.abs(state.expect("Sz")).max() < 1e-3
 
 
-def test_the_bond_doubles_only_while_that_helps(tmp_path):
+def test_the_bond_doubles_only_while_that_helps(tmp_path, one_thread):
     def bonds(sites, max_bond, **options):
         model = mps.xxz(sites)
         options["callback"] = lambda sweep: sweep.records.append(sweep.bond)

@@ -39,10 +39,20 @@ def stored(service, column):
         return [each for (each,) in database.execute(f"SELECT {column} FROM jobs ORDER BY id")]
 
 
+TASK_S = 0.4
+SHORT_TASKS = f"from hybridsched.planning import graphs; graphs.LONGEST_TASK_S = {TASK_S}"
+
+
+def customise(folder, monkeypatch, code):
+    """Have the processes that start from now on run this first."""
+    (folder / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
 def sliced(connection, tasks):
     """A job of at least so many tasks, which depends on the workers' speed, and its value."""
     for step in range(8):
-        arguments, expected = long_work(1.5**step * 2 * tasks)
+        arguments, expected = long_work(1.5**step * TASK_S * tasks)
         job = connection.submit(*arguments, optimize="greedy")
         until(lambda job=job: job.info()["predicted_s"], 60)
         if len(job.report().tasks) >= tasks:
@@ -56,9 +66,10 @@ def test_random_kills():
     assert summary["kills"] == {"worker": 2, "server": 1, "joined worker": 1}
 
 
-def test_a_sliced_job_keeps_its_slices_through_every_kind_of_end(tmp_path):
+def test_a_sliced_job_keeps_its_slices_through_every_kind_of_end(tmp_path, monkeypatch):
+    customise(tmp_path, monkeypatch, SHORT_TASKS)
     with serving(tmp_path, *ONE_CPU) as service:
-        job, expected = sliced(service.connect(), 4)
+        job, expected = sliced(service.connect(), 8)
         until(lambda: saved_tasks(service, job) >= 1, 60)
         service.workers()[0].kill()
         for number, saved in ((signal.SIGKILL, 2), (signal.SIGTERM, 3)):
@@ -140,7 +151,7 @@ def fill(folder):
 
 
 def test_a_full_disk_refuses_and_fails_clearly_and_loses_nothing(tmp_path, small_disk):
-    a, (arguments, _) = random(1000), long_work(4)
+    a, (arguments, _) = random(1000), long_work(2.5)
     with serving(tmp_path, *ONE_CPU) as service:
         connection = service.connect()
         kept, spare = (connection.submit("a,b->ab", a, a) for _ in range(2))
@@ -180,7 +191,7 @@ def test_an_end_that_cannot_be_recorded_is_recorded_later(tmp_path):
 
 
 def test_a_file_that_changes_during_its_job_fails_the_job(tmp_path):
-    (equation, first, *others), _ = long_work(3)
+    (equation, first, *others), _ = long_work(2)
     np.save(path := tmp_path / "first.npy", first)
     with serving(tmp_path, *ONE_CPU, "--root", str(tmp_path)) as service:
         job = service.connect().submit(equation, hs.lazy(path), *others, by_path=True)
@@ -205,8 +216,7 @@ sqlite3.connect = functools.partial(sqlite3.connect, factory=Slow)
 
 
 def test_a_stop_while_a_job_is_being_recorded_keeps_its_upload(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    customise(tmp_path, monkeypatch, SLOW_DISK)
     monkeypatch.setenv("COMMITTING", str(mark := tmp_path / "committing"))
     a = random(500, 500)
     with serving(tmp_path, *ONE_CPU) as service, ThreadPoolExecutor(1) as thread:

@@ -157,7 +157,7 @@ def test_three_tiers():
     assert_intact(held)
 
 
-def test_dmrg_with_environments_beyond_the_budget(device, caplog):
+def test_dmrg_with_environments_beyond_the_budget(device, caplog, one_thread):
     expected, entropy, environment_bytes = unlimited(device)
     energy, state = ground_state(device, memory_limit=LIMIT)
     assert environment_bytes > 3 * LIMIT and not caplog.records
