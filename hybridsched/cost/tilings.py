@@ -30,30 +30,30 @@ _FINISH_S = 3e-6
 class _Fit(NamedTuple):
     """Fitted to the times of some thousands of kernels on an H100."""
 
-    read_bytes: float = 19
+    read_bytes: float = 12
     """Memory moves this much more for each contiguous run that is read, and that is written."""
     write_bytes: float = 20
-    cache_gain: float = 3.6
+    cache_gain: float = 2.8
     """The second cache's rate over memory's, and what it moves beside each run."""
-    cache_bytes: float = 83
-    start_cycles: float = 4500
+    cache_bytes: float = 58
+    start_cycles: float = 5200
     """From the end of one block until the next has its first operands."""
     load_cycles: float = 1800
-    step_cycles: float = 320
-    tile_cycles: float = 120
-    staging_cycles: float = 130
-    copy_cycles: float = 1.3
+    step_cycles: float = 280
+    tile_cycles: float = 100
+    staging_cycles: float = 150
+    copy_cycles: float = 1
     """For each copy that a thread starts, and for each of its stores."""
-    store_cycles: float = 32
-    line_cycles: float = 0.64
-    shared_loss: float = 1.1
-    tensor_loss: float = 1.25
-    lonely_warps: float = 0.05
+    store_cycles: float = 23
+    line_cycles: float = 1
+    shared_loss: float = 0.95
+    tensor_loss: float = 1.22
+    lonely_warps: float = 0.08
     """A multiprocessor with so many warps runs at half its speed."""
-    unaligned_loss: float = 0.09
+    unaligned_loss: float = 0.15
     """Of memory's rate, for an array that is copied element by element."""
-    persistent_loss: float = 1.04
-    power: float = 7
+    persistent_loss: float = 1.05
+    power: float = 6.4
     """Limits combine as a norm with this power, since they overlap only in part."""
 
 

@@ -48,23 +48,25 @@ struct Arrays {
   bool adds;
 };
 
-// Writes zero unless `is_live`.
+// Does nothing unless `is_mine`, and writes zero unless `is_live`. Without a branch, the compiler
+// can work out addresses before a loop, and put the copies between its products.
 template <int N>
-__device__ inline void start_copy(Value* to, const Value* from, bool is_live = true) {
+__device__ inline void start_copy(Value* to, const Value* from, bool is_mine, bool is_live) {
 #if TENSOR_CORES
   const unsigned address = __cvta_generic_to_shared(to);
   constexpr int BYTES = sizeof(Vector<N>);
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global" PREFETCH " [%0], [%1], 16, %2;"
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; "
+                 "@p cp.async.cg.shared.global" PREFETCH " [%0], [%1], 16, %2; }"
                  :
-                 : "r"(address), "l"(from), "r"(is_live ? 16 : 0));
+                 : "r"(address), "l"(from), "r"(is_live ? 16 : 0), "r"(int(is_mine)));
   else
-    asm volatile("cp.async.ca.shared.global" PREFETCH " [%0], [%1], %2, %3;"
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; "
+                 "@p cp.async.ca.shared.global" PREFETCH " [%0], [%1], %2, %3; }"
                  :
-                 : "r"(address), "l"(from), "n"(BYTES), "r"(is_live ? BYTES : 0));
+                 : "r"(address), "l"(from), "n"(BYTES), "r"(is_live ? BYTES : 0), "r"(int(is_mine)));
 #else
-  const Vector<N> values = *(const Vector<N>*)from;
-  *(Vector<N>*)to = is_live ? values : Vector<N>{};
+  if (is_mine) *(Vector<N>*)to = is_live ? *(const Vector<N>*)from : Vector<N>{};
 #endif
 }
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
-from hybridsched.backends.gpu.generator.source import braced, digits, offset
+from hybridsched.backends.gpu.generator.source import digits, offset
 from hybridsched.model.network import Shape
 from hybridsched.model.problems import Problem
 from hybridsched.model.tilings import VECTOR_BYTES
@@ -32,10 +32,13 @@ class _Run(NamedTuple):
 def load(
     problem: Problem, array: int, box: Shape, shared: Mapping[int, int], threads: int
 ) -> list[str]:
-    """Statements that start to fill `tile` from the box at `place`. Terms had before become 0."""
+    """Statements that start to fill `tile` from the box at `place`, if that `is_wanted`.
 
-    def copy(width: int, near: str, far: str, is_live: str) -> str:
-        return f"start_copy<{width}>({near}, {far}, {is_live or 'true'});"
+    Terms that the box before has had become zero.
+    """
+
+    def copy(width: int, near: str, far: str, mine: list[str], live: list[str]) -> str:
+        return f"start_copy<{width}>({near}, {far}, {_all(['is_wanted', *mine])}, {_all(live)});"
 
     summed = set(problem.axes_of(array)).difference(problem.axes_of(-1))
     origin = f"arrays.operand[{array}] + place.at[{array}]"
@@ -45,9 +48,9 @@ def load(
 def store(problem: Problem, box: Shape, shared: Mapping[int, int], threads: int) -> list[str]:
     """Statements that write `tile` to `output`, or with `ADDS` add it."""
 
-    def copy(width: int, near: str, far: str, is_live: str) -> str:
-        condition = f"if ({is_live}) " if is_live else ""
-        return f"{condition}store<ADDS, STREAMS>({far}, *(const Vector<{width}>*)({near}));"
+    def copy(width: int, near: str, far: str, mine: list[str], live: list[str]) -> str:
+        values = f"*(const Vector<{width}>*)({near})"
+        return f"if ({_all(mine + live)}) store<ADDS, STREAMS>({far}, {values});"
 
     return _walk(problem, -1, box, shared, threads, problem.axes_of(-1), "output", copy)
 
@@ -74,7 +77,7 @@ def _walk(
     threads: int,
     masked: Container[int],
     origin: str,
-    copy: Callable[[int, str, str, str], str],
+    copy: Callable[[int, str, str, list[str], list[str]], str],
 ) -> list[str]:
     runs, width = _runs(problem, array, box, shared, masked)
     lanes = _lanes(runs, threads, width, problem.dtype.itemsize)
@@ -83,16 +86,20 @@ def _walk(
         f"auto* const near = tile + {offset((x.shared_stride for x in runs), kind='int')};",
         f"auto* const far = {origin} + ({offset(x.stride for x in runs)});",
     ]
+    works = [f"threadIdx.x < {math.prod(lanes)}"] * (math.prod(lanes) < threads)
     rounds = [range(0, run.extent, count) for run, count in zip(runs, lanes)]
     for starts in itertools.product(*reversed(rounds)):
         moves = list(enumerate(zip(runs, lanes, reversed(starts))))
         inside = [f"i{i} < {x.extent - at}" for i, (x, n, at) in moves if at + n > x.extent]
-        is_live = " && ".join(f"i{i} + {at} >= {x.skip}" for i, (x, _, at) in moves if x.skip)
+        live = [f"i{i} + {at} >= {x.skip}" for i, (x, _, at) in moves if x.skip]
         near = f"near + {sum(x.shared_stride * at for _, (x, _, at) in moves)}"
         far = f"far + {sum(x.stride * at for _, (x, _, at) in moves)}"
-        condition = f"if ({' && '.join(inside)}) " if inside else ""
-        body.append(condition + copy(width, near, far, is_live))
-    return braced(f"if (threadIdx.x < {math.prod(lanes)})" * (math.prod(lanes) < threads), body)
+        body.append(copy(width, near, far, works + inside, live))
+    return body
+
+
+def _all(conditions: Sequence[str]) -> str:
+    return " && ".join(conditions) or "true"
 
 
 def _runs(

@@ -44,7 +44,7 @@ def render(problem: Problem, fused: Fused, tensor_cores: int) -> Source:
             *copies.store(problem, box, rooms[-1].strides, threads),
         ],
     )
-    body = ["const Place place = locate_tile(blockIdx.x);"]
+    body = ["const Place place = locate_tile(blockIdx.x);", "const bool is_wanted = true;"]
     for array in range(problem.operands):
         walk = copies.load(problem, array, box, rooms[array].strides, threads)
         body += braced("", [f"Value* const tile = memory + {starts[array]};", *walk])

@@ -153,22 +153,32 @@ __device__ inline void sum_units(const Arrays& arrays) {
   unsigned next_unit = blockIdx.x;
   int next_step = first_step(next_unit), next_stage = 0;
   Place next_tile = locate_tile(next_unit % TILES);
-  if (T::A_STAYS) T::load_a(a_stages, arrays, next_tile);
-  if (T::B_STAYS) T::load_b(b_stages, arrays, next_tile);
-  const auto fetch = [&] {
-    if (next_unit < TILES * SPLITS) {
-      const Place place = T::locate_step(next_step, next_tile);
-      if (!T::A_STAYS) T::load_a(a_stages + next_stage * T::A_SIZE, arrays, place);
-      if (!T::B_STAYS) T::load_b(b_stages + next_stage * T::B_SIZE, arrays, place);
-      if (++next_step == last_step(next_unit)) {
-        next_unit += BLOCKS;
-        next_step = first_step(next_unit);
-        if (BLOCKS < TILES * SPLITS) next_tile = locate_tile(next_unit % TILES);
-      }
-    }
-    next_stage = next_stage + 1 == STAGES ? 0 : next_stage + 1;
-    end_copies();
+  bool has_next = true;
+  if (T::A_STAYS) T::load_a(a_stages, arrays, next_tile, true);
+  if (T::B_STAYS) T::load_b(b_stages, arrays, next_tile, true);
+  const auto load_a = [&] {
+    const Place place = T::locate_step(next_step, next_tile);
+    if (!T::A_STAYS) T::load_a(a_stages + next_stage * T::A_SIZE, arrays, place, has_next);
   };
+  const auto load_b = [&] {
+    const Place place = T::locate_step(next_step, next_tile);
+    if (!T::B_STAYS) T::load_b(b_stages + next_stage * T::B_SIZE, arrays, place, has_next);
+  };
+  const auto advance = [&] {
+    end_copies();
+    next_stage = next_stage + 1 == STAGES ? 0 : next_stage + 1;
+    if (next_step + 1 < last_step(next_unit)) {
+      next_step++;
+      return;
+    }
+    has_next = BLOCKS < TILES * SPLITS && next_unit + BLOCKS < TILES * SPLITS;
+    if (has_next) {
+      next_unit += BLOCKS;
+      next_step = first_step(next_unit);
+      next_tile = locate_tile(next_unit % TILES);
+    }
+  };
+  const auto fetch = [&] { load_a(), load_b(), advance(); };
 #pragma unroll 1
   for (int i = 0; i < STAGES - 1; i++) fetch();
 
@@ -186,11 +196,19 @@ __device__ inline void sum_units(const Arrays& arrays) {
       await_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
       const Value* a = a_stages + (T::A_STAYS ? 0 : stage * T::A_SIZE) + row * T::A_ROW;
       const Value* b = b_stages + (T::B_STAYS ? 0 : stage * T::B_SIZE) + column * T::B_ROW;
-      // With long sums the tensor cores get work first, and run while the copies are issued.
-      constexpr int HEAD = T::DEPTH > 8 && PART > 4 ? 8 : 0;
-      multiply<T, 0, HEAD>(sums, a, b);
-      if (STAGES > 1) fetch();
-      multiply<T, HEAD, T::DEPTH>(sums, a, b);
+      if constexpr (STAGES > 1 && T::DEPTH > 8 && PART > 4) {
+        // In a long sum, the tensor cores work while the copies are issued.
+        constexpr int MIDDLE = T::DEPTH >= 16 ? 16 : 8;
+        multiply<T, 0, 8>(sums, a, b);
+        load_a();
+        multiply<T, 8, MIDDLE>(sums, a, b);
+        load_b();
+        multiply<T, MIDDLE, T::DEPTH>(sums, a, b);
+        advance();
+      } else {
+        if (STAGES > 1) fetch();
+        multiply<T, 0, T::DEPTH>(sums, a, b);
+      }
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
 

@@ -137,7 +137,8 @@ class _Kernel:
             size += room.size * (1 if stays else tiled.stages)
             shared = self._strides(axes, room.row_stride)
             shared |= self._strides(product.depth, room.depth_stride)
-            head = f"{_DEVICE} void load_{name}(Value* tile, const Arrays& arrays, Place place)"
+            parameters = "Value* tile, const Arrays& arrays, Place place, bool is_wanted"
+            head = f"{_DEVICE} void load_{name}({parameters})"
             body += braced(head, copies.load(problem, array, box, shared, self._threads))
         factor = "Value{1}"
         for i in product.factors:
