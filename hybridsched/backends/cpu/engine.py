@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from hybridsched.backends import host_memory, tracing
-from hybridsched.backends.cpu.batches import ShortcutStep
 from hybridsched.backends.cpu.blas import limited_blas
 from hybridsched.backends.cpu.kernels import Buffers, Kernels, Step
 from hybridsched.backends.host_memory import Array, HostPool
@@ -48,6 +47,8 @@ class CpuEngine:
 
     def tune(self, routine: Routine) -> None:
         """Compile the kernels of its shortcuts now, without waiting until they repay that."""
+        from hybridsched.backends.cpu.batches import ShortcutStep
+
         adds = routine.adds or any(cut.label not in routine.terms[-1] for cut in routine.cuts)
         for program in routine.programs.values():
             for each in {routine.adds, adds}:
@@ -72,6 +73,8 @@ class CpuEngine:
         last = instructions[-1]
         steps = [self.kernels.step(x, program.dtype, adds and x is last) for x in instructions]
         for each in program.shortcuts:
+            from hybridsched.backends.cpu.batches import ShortcutStep  # small calls never load it
+
             replaced, ends = steps[each.first : each.stop], each.stop == len(steps)
             step = ShortcutStep(each, replaced, adds and ends, self.team, self.kernels.yielding)
             # Each launch keeps its position, at which a piece may start.
