@@ -231,6 +231,25 @@ def test_tuned_calls_on_streams_and_threads(equation, shapes, cache, launches, s
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("equation", "shapes"), [("ab,cb->ca", (47_001, 9)), ("za,zb->zab", (2**25 + 3, 9))]
+)
+def test_more_than_2_to_the_31_elements(equation, shapes, cache, launches, monkeypatch):
+    import cupy
+
+    if cupy.cuda.runtime.memGetInfo()[0] < 40e9:
+        pytest.skip("needs 40 GB on the GPU")
+    monkeypatch.setenv("HYBRIDSCHED_TUNE", "always")
+    a, b = (cupy.random.random(shapes, "float32") for _ in range(2))
+    result = hs.contract(equation, a, b, device="gpu")
+    assert launches
+    assert result.size > 2**31
+    for rows in (slice(5), slice(-5, None)):
+        left = a[rows] if equation[0] == "z" else a
+        assert_close(result[rows].get(), np.einsum(equation, left.get(), b[rows].get()), 1e-5)
+
+
+@pytest.mark.gpu
 def test_tuning_can_be_switched_off(cache, compiles, monkeypatch):
     monkeypatch.setenv("HYBRIDSCHED_TUNE", "off")
     assert hs.plan(AWKWARD, *SHAPES, device="gpu").tune() == ()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from hybridsched.model.network import Shape
 from hybridsched.model.problems import Axes, Problem
 from hybridsched.model.tilings import VECTOR_BYTES, Product
+from hybridsched.planning.kernels.pacing import paced
 
 Part = dict[int, int]
 """A box's extents on some axes, which have 1 if they are left out."""
@@ -32,7 +33,7 @@ def side_boxes(
         padding = count * (volume + -volume % unit) / whole
         return padding * (1 + scattered) * (1 + 0.3 * (1 - volume / target))
 
-    for target in targets:
+    for target in paced(targets):
         parts = {
             tuple(sorted(part.items())): part
             for (first, second), run in itertools.product(

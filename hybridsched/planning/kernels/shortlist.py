@@ -9,6 +9,7 @@ from hybridsched.cost.tilings import Rates
 from hybridsched.model.problems import Problem
 from hybridsched.model.tilings import Chip, Fused, Tiling
 from hybridsched.planning.kernels import fused, tiled
+from hybridsched.planning.kernels.pacing import paced
 
 _POOL = 400
 _REPEAT_LOSS = 0.012  # for each time that a trait is on the list already
@@ -16,7 +17,9 @@ _REPEAT_LOSS = 0.012  # for each time that a trait is on the list already
 
 def shortlist(problem: Problem, chip: Chip, rates: Rates, count: int) -> list[Tiling]:
     families = (each.candidates(problem, chip, rates) for each in (fused, tiled))
-    best = [x for family in families for x in heapq.nsmallest(_POOL, family, key=lambda x: x[0])]
+    best = [
+        x for family in families for x in heapq.nsmallest(_POOL, paced(family), key=lambda x: x[0])
+    ]
     pool = {tiling: (math.log(seconds), _traits(tiling)) for seconds, tiling in best}
     chosen: list[Tiling] = []
     seen = Counter[Hashable]()
@@ -25,7 +28,7 @@ def shortlist(problem: Problem, chip: Chip, rates: Rates, count: int) -> list[Ti
         predicted, traits = pool[tiling]
         return predicted + _REPEAT_LOSS * sum([seen[trait] for trait in traits])
 
-    while pool and len(chosen) < count:
+    for _ in paced(range(min(count, len(pool)))):
         chosen.append(min(pool, key=loss))
         seen.update(pool.pop(chosen[-1])[1])
     return chosen

@@ -28,6 +28,7 @@ from hybridsched.model.tilings import (
 )
 from hybridsched.planning.kernels.boxes import as_box, shared_boxes, side_boxes
 from hybridsched.planning.kernels.occupancy import resident_blocks
+from hybridsched.planning.kernels.pacing import paced
 
 _SIDES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 256)
 _DEPTHS = (8, 16, 24, 32)
@@ -52,12 +53,12 @@ def candidates(
     if len(problem.steps) > 1:
         return
     summands = products(problem, [False] * max(len(problem.summands), 1))
-    boxes = sorted(_boxes(problem, summands))
-    boxes.sort(key=lambda box: box_s(problem, summands, box, chip, rates))
-    for number, box in enumerate(boxes):
+    boxes = paced(_boxes(problem, summands))
+    ranked = sorted((box_s(problem, summands, box, chip, rates), box) for box in boxes)
+    for number, (_, box) in enumerate(ranked):
         found = [
             each
-            for warps in _WARPS
+            for warps in paced(_WARPS)
             for layouts, staged in _layouts(problem, summands, box, warps)
             for each in _schedules(problem, box, warps, layouts, staged, chip, rates)
         ]

@@ -20,8 +20,8 @@ from hybridsched.runtime.tuning.records import Choice
 from hybridsched.runtime.tuning.workshop import Built, Workshop
 from hybridsched.scheduling.trials import Trials
 
-# A caller pays for tuning only by the trial runs, and by sharing the interpreter for a moment.
-_WORTH_A_START_S, _LEAST_SAVING_S = 0.01, 2e-6
+# About what a busy caller pays for a contest, in trial runs and by sharing the interpreter.
+_WORTH_A_START_S, _LEAST_SAVING_S = 0.05, 2e-6
 ROUNDS, HURRIED_ROUNDS = (3, 11), (8, 24)
 """How far down the shortlist each round goes."""
 _GOOD_ENOUGH = 1.03  # of the roofline's time: no further round can repay itself
