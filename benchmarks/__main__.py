@@ -45,7 +45,6 @@ BENCHMARKS = {
         *(blocks.blocks_on_gpu, blocks.blocks_on_cpu, blocks.block_planning),
         *(kernels.tccg, kernels.tccg_changed, kernels.tuning_in_a_loop, kernels.summed_terms),
         *(batches.batches_on_cpu, batches.batches_against_numpy, batches.batches_on_gpu),
-        *(batches.middle_batches_on_gpu, batches.large_batches_on_gpu, batches.odd_batches_on_gpu),
         *(batches.mixed_sizes_on_cpu, batches.mixed_sizes_on_gpu),
         *(batches.elements_on_cpu, batches.elements_on_gpu),
         *(triples.triples_on_gpu, triples.triples_against_pyscf, triples.triples_by_device),

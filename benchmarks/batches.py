@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import hybridsched as hs
 from benchmarks.harness import Row, Target, Timed, measure, need_gpu, synchronised
@@ -24,7 +25,6 @@ _SAMPLES = 64
 
 
 def batches_on_cpu() -> Iterator[Row]:
-    """Against the quicker of two threaded copies: NumPy's, and ours that bypasses the cache."""
     first, second = _host_data(2)
     copy = _copy_on_cpu(first)
     for shape in SQUARES + OTHER_SHAPES:
@@ -47,20 +47,7 @@ def batches_against_numpy() -> Iterator[Row]:
 
 
 def batches_on_gpu() -> Iterator[Row]:
-    """Sizes 4 to 13. The others follow in functions of their own, since tuning takes time."""
-    return _on_gpu(SQUARES[:10])
-
-
-def middle_batches_on_gpu() -> Iterator[Row]:
-    return _on_gpu(SQUARES[10:20])
-
-
-def large_batches_on_gpu() -> Iterator[Row]:
-    return _on_gpu(SQUARES[20:])
-
-
-def odd_batches_on_gpu() -> Iterator[Row]:
-    return _on_gpu(OTHER_SHAPES)
+    return _on_gpu(SQUARES + OTHER_SHAPES)
 
 
 def mixed_sizes_on_cpu() -> Iterator[Row]:
@@ -93,7 +80,7 @@ def elements_on_cpu() -> Iterator[Row]:
         ours = measure(functools.partial(hs.contract, CHAIN, *operands, device="cpu"), check, 0.0)
         peer = functools.partial(np.einsum, CHAIN, *operands, optimize=("optimal", 2**40))
         theirs = measure(peer, check, 0.0, 1, warm_ups=0)
-        notes = {"share of a copy's bandwidth": nbytes / ours.median_s / copy}
+        notes = {"share of the bandwidth": nbytes / ours.median_s / copy}
         yield Row(name, ours, "numpy.einsum, optimised", theirs, None, notes)
 
 
@@ -107,7 +94,7 @@ def elements_on_gpu() -> Iterator[Row]:
         ours, notes = _tuned(run, check, CHAIN, operands)
         peer = functools.partial(cupy.einsum, CHAIN, *operands, optimize=("optimal", 2**40))
         theirs = measure(synchronised(cupy, peer), check, 0.0, 3, warm_ups=0)
-        notes["share of a copy's bandwidth"] = nbytes / ours.median_s / copy
+        notes["share of the bandwidth"] = nbytes / ours.median_s / copy
         yield Row(name, ours, "cupy.einsum, optimised", theirs, None, notes)
 
 
@@ -146,11 +133,11 @@ def _against_copy(
 ) -> Row:
     notes = {"GB/s": nbytes / ours.median_s / 1e9, **notes}
     ceiling = Timed(nbytes / rate, nbytes / rate, 1)
-    return Row(name, ours, f"a copy at {rate / 1e9:.0f} GB/s", ceiling, target, notes)
+    return Row(name, ours, f"memory at {rate / 1e9:.0f} GB/s", ceiling, target, notes)
 
 
 def _copy_on_cpu(source: np.ndarray) -> float:
-    """Bytes read and written in a second."""
+    """The most bytes a second of three: NumPy's copy, ours that bypasses the cache, and reading."""
     cores, target = _cores(), np.empty_like(source)
     parts = [np.array_split(each, cores) for each in (target, source)]
 
@@ -159,8 +146,10 @@ def _copy_on_cpu(source: np.ndarray) -> float:
 
     with ThreadPoolExecutor(cores) as pool:
         plain = measure(lambda: [*pool.map(np.copyto, *parts), target][-1], check, 0.2)
+        with threadpool_limits(1):
+            read = measure(lambda: [*pool.map(np.dot, parts[1], parts[1])], lambda _: None, 0.2)
     ours = measure(functools.partial(hs.put, source, "cpu"), check, 0.2)
-    return 2 * source.nbytes / min(plain.median_s, ours.median_s)
+    return 2 * source.nbytes / min(plain.median_s, ours.median_s, 2 * read.median_s)
 
 
 def _copy_on_gpu(cupy: Any, source: Any) -> float:

@@ -93,7 +93,7 @@ def triples_on_gpu() -> Iterator[Row]:
     del a, b, c, product
     ideal = Timed(flops(*LARGE) / rate, flops(*LARGE) / rate, 1)
     peer = f"a product at {rate / 1e12:.1f} TFLOP/s"
-    for device, runs in (("gpu", 2), ("auto", 0)):
+    for device, runs in (("gpu", 2), ("auto", 1)):
         timed, notes = _ours(case, expected, runs, device=device)
         yield Row(_name(LARGE, device), timed, peer, ideal, Target(0.45, 0.75), notes)
     yield Row(_name(LARGE, "both, forced"), _forced_together(case, expected), peer, ideal, None)
