@@ -25,7 +25,7 @@ class Box:
 
     def __init__(self, side: int, degree: int, device: str = "auto") -> None:
         self.side, self.device = side, device
-        inner = legendre.Legendre.basis(degree).deriv().roots()
+        inner = legendre.Legendre.basis(degree).deriv().roots().real
         self.nodes = np.concatenate([[-1.0], inner, [1.0]])  # Gauss-Lobatto's
         points, weights = legendre.leggauss(degree + 1)
         basis = np.linalg.inv(legendre.legvander(self.nodes, degree))

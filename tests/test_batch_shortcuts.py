@@ -12,6 +12,7 @@ from test_batch_kernels import TEAM, problem_of
 import hybridsched as hs
 from hybridsched.backends import native
 from hybridsched.backends.cpu import batches
+from hybridsched.backends.cpu.compiling import Savings
 from hybridsched.backends.cpu.engine import CpuEngine
 from hybridsched.backends.host_memory import HostPool
 from hybridsched.cost import batches as cost
@@ -44,7 +45,9 @@ def runs(monkeypatch):
         ("eij,jk,kl,feil->f", (2001, 4, 4, 4, 4, 30), 2**18, "float32"),
     ],
 )
-def test_routines_with_shortcuts_agree_with_einsum(runs, equation, sizes, budget, dtype, adds):
+def test_routines_with_shortcuts_agree_with_einsum(
+    runs, equation, sizes, budget, dtype, adds, monkeypatch
+):
     rng, terms = np.random.default_rng(0), equation.replace("->", ",").split(",")
     extents = dict(zip(dict.fromkeys("".join(terms)), sizes))
     *operands, out = [rng.integers(-2, 3, [extents[x] for x in term]) * 1.0 for term in terms]
@@ -60,7 +63,7 @@ def test_routines_with_shortcuts_agree_with_einsum(runs, equation, sizes, budget
     routine = work.routine(Device("cpu", NOMINAL_CPU, budget), tuple(layouts))
     assert bool(routine.cuts) == (budget < 2**30)
     engine = CpuEngine(2, HostPool(0))
-    engine.tune(routine)
+    monkeypatch.setattr(Savings, "repay", lambda *_: True)
     engine.prepare(routine)(arrays, None)
     assert runs
     np.testing.assert_array_equal(out, expected)

@@ -80,7 +80,7 @@ class ShortcutStep:
     def __call__(self, buffers: Buffers) -> None:
         predicted_s, generated_s = self._shortcut.library_s, self._shortcut.generated_s
         if self._batch is None and self._savings.repay(predicted_s - generated_s):
-            self.compile()
+            self._build()
         start_s = perf_counter()
         if (batch := self._batch) and batch.launches and self._losses < _TRIALS:
             addresses = [buffers[i].ctypes.data + offset for i, offset in self._places]
@@ -96,9 +96,8 @@ class ShortcutStep:
         self._library_s = min(self._library_s, seconds)
         self._savings.miss(seconds * (1 - generated_s / predicted_s))
 
-    def compile(self) -> None:
-        if self._batch is None and (vectors := native.host_vectors()):
-            self._savings.repay(math.inf)
+    def _build(self) -> None:
+        if vectors := native.host_vectors():
             self._batch = CompiledBatch(self._shortcut.problem, self._adds, vectors, self._team)
 
 

@@ -45,17 +45,6 @@ class CpuEngine:
         finally:
             self.kernels.yielding.remove(token)
 
-    def tune(self, routine: Routine) -> None:
-        """Compile the kernels of its shortcuts now, without waiting until they repay that."""
-        from hybridsched.backends.cpu.batches import ShortcutStep
-
-        adds = routine.adds or any(cut.label not in routine.terms[-1] for cut in routine.cuts)
-        for program in routine.programs.values():
-            for each in {routine.adds, adds}:
-                for step in self._steps(program, each):
-                    if isinstance(step, ShortcutStep):
-                        step.compile()
-
     def _prepare(self, routine: Routine) -> Prepared:
         run = self._in_pieces(routine) if routine.cuts or routine.buffers else self._whole(routine)
         run = np.errstate(all="ignore")(run)  # as in einsum and on a GPU, overflow is silent
