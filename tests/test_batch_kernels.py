@@ -108,6 +108,19 @@ def test_any_batch_agrees_with_einsum_and_keeps_within_its_arrays(seed):
     np.testing.assert_array_equal(np.isnan(made[-1][1]), gaps)
 
 
+@pytest.mark.parametrize("vectors", [AVX512, AVX2, NEON])
+@pytest.mark.parametrize("step", [1, 2, 4, 8])
+@pytest.mark.parametrize("equation", ["efw,ew->efw", "efw,ef->ew"])
+def test_overlapping_windows(equation, step, vectors):
+    rng = np.random.default_rng(step)
+    windows = np.lib.stride_tricks.sliding_window_view(rng.random((37, 19 + 5 * step)), 19, axis=1)
+    operands = windows[:, ::step], rng.random((37, 19 if equation[5] == "w" else 6))
+    expected = np.einsum(equation, *operands)
+    out = np.empty(expected.shape)
+    assert run(equation, [*operands, out], vectors=vectors).launches
+    np.testing.assert_allclose(out, expected, rtol=1e-13)
+
+
 @pytest.mark.parametrize(
     ("equation", "shapes", "style"),
     [

@@ -162,6 +162,19 @@ def test_lists_of_cupy_arrays(monkeypatch, dtype, where):
     assert_products(linalg.matmul(x, y, out, device=where, memory_limit="64KiB"), a, b)
 
 
+@pytest.mark.gpu
+def test_lists_wait_for_the_callers_stream():
+    import cupy
+
+    with cupy.cuda.Stream(non_blocking=True):
+        for _ in range(3):
+            a = cupy.eye(2000)
+            for _ in range(10):
+                a = a @ cupy.eye(2000) * 2
+            (product,) = linalg.matmul([a[:3, :3].copy()], [cupy.eye(3)])
+            np.testing.assert_array_equal(product.get(), 2**10 * np.eye(3))
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 def test_the_kernel_for_lists_compiles_for_an_old_card(tmp_path):
     (tmp_path / "k.cu").write_text(ragged_source.render(np.dtype("complex64")))

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.tuning import records
 from hybridsched.scheduling.trials import Trials
 
+CONTEST = "hybridsched.runtime.tuning.contest"
 AWKWARD, SHAPES = "aged,cbfg->fedcba", [(13, 11, 8, 12), (9, 10, 7, 11)]
 
 
@@ -58,13 +60,18 @@ def compiles(monkeypatch):
     from hybridsched.backends.gpu.generated import Compiler
 
     class Seen(list):
-        gate = threading.Event()
+        gate, ended = threading.Event(), False
 
     seen, build = Seen(), Compiler.compile
     seen.gate.set()
-    monkeypatch.setattr(
-        Compiler, "compile", lambda *x: (seen.append(x), seen.gate.wait(60), build(*x))[2]
-    )
+
+    def gated(*arguments):
+        seen.append(arguments)
+        seen.gate.wait(30)
+        seen.ended = True
+        return build(*arguments)
+
+    monkeypatch.setattr(Compiler, "compile", gated)
     yield seen
     seen.gate.set()
 
@@ -131,7 +138,7 @@ def test_terms_are_summed_by_one_kernel(is_resident, cache, launches, monkeypatc
 
 @pytest.mark.gpu
 def test_no_call_waits_for_the_compiler(cache, compiles, launches, slow_libraries, monkeypatch):
-    monkeypatch.setattr("hybridsched.runtime.tuning.contest._WORTH_A_START_S", 0.0)
+    monkeypatch.setattr(f"{CONTEST}._WORTH_A_START_S", 0.0)
     compiles.gate.clear()
     hosts, operands = resident(SHAPES)
     expected = np.einsum(AWKWARD, *hosts, optimize=True)
@@ -170,7 +177,7 @@ def test_choices_serve_later_processes_and_feed_predictions(
 @pytest.mark.parametrize("damage", ["empty", "changed"])
 def test_damaged_entries_are_rebuilt(folder, damage, cache, launches, slow_libraries, monkeypatch):
     monkeypatch.setenv("HYBRIDSCHED_TUNE", "always")
-    monkeypatch.setattr("hybridsched.runtime.tuning.contest.ROUNDS", (1,))
+    monkeypatch.setattr(f"{CONTEST}.ROUNDS", (1,))
     hosts, operands = resident(SHAPES)
     for _ in range(16):
         hs.contract(AWKWARD, *operands, device="gpu")
@@ -247,6 +254,82 @@ def test_more_than_2_to_the_31_elements(equation, shapes, cache, launches, monke
     for rows in (slice(5), slice(-5, None)):
         left = a[rows] if equation[0] == "z" else a
         assert_close(result[rows].get(), np.einsum(equation, left.get(), b[rows].get()), 1e-5)
+
+
+@pytest.mark.gpu
+def test_tuning_ahead_holds_up_no_other_call(cache, compiles, monkeypatch):
+    monkeypatch.setattr(f"{CONTEST}.THOROUGH_ROUNDS", (2,))
+    hosts, operands = resident(SHAPES)
+    compiles.gate.clear()
+    with ThreadPoolExecutor(1) as pool:
+        tuning = pool.submit(hs.plan(AWKWARD, *operands, device="gpu").tune)
+        while not (compiles or tuning.done()):
+            time.sleep(0.01)
+        for _ in range(3):
+            result = hs.contract(AWKWARD, *operands, device="gpu")
+        assert not compiles.ended
+        compiles.gate.set()
+        assert [each.is_stored for each in tuning.result()] == [True]
+    assert_close(np.asarray(result), np.einsum(AWKWARD, *hosts, optimize=True))
+
+
+@pytest.mark.gpu
+def test_a_short_contest_is_taken_up_and_replaces_no_longer_one(cache, slow_libraries, monkeypatch):
+    monkeypatch.setattr(f"{CONTEST}._WORTH_A_START_S", 0.0)
+    _, operands = resident(SHAPES)
+    contests = this_machine().gpu("gpu0").referee.contests.values()
+
+    def stored_after(rounds, meanwhile=lambda: None):
+        monkeypatch.setattr(f"{CONTEST}.ROUNDS", rounds)
+        forget()
+        hs.contract(AWKWARD, *operands, device="gpu")
+        meanwhile()
+        while not all(each.is_over for each in contests):
+            hs.contract(AWKWARD, *operands, device="gpu")
+        (path,) = (cache / "tuning").iterdir()
+        return path, path.read_bytes()
+
+    assert b'"tried": 1}' in stored_after((1,))[1]
+    path, longer = stored_after((2,))
+    assert b'"tried": 2}' in longer
+    path.unlink()
+    assert stored_after((1,), lambda: path.write_bytes(longer))[1] == longer
+
+
+@pytest.mark.gpu
+def test_tuning_ahead_says_what_went_wrong(cache, monkeypatch):
+    monkeypatch.setattr(f"{CONTEST}.THOROUGH_ROUNDS", (1,))
+    _, operands = resident(SHAPES)
+    (cache / "tuning").touch()
+    assert [x.is_stored for x in hs.plan(AWKWARD, *operands, device="gpu").tune()] == [False]
+    forget()
+    monkeypatch.setattr("hybridsched.backends.gpu.generator.tiled.text_of", lambda _: "nonsense")
+    monkeypatch.setattr("hybridsched.backends.gpu.generator.source.text_of", lambda _: "nonsense")
+    with pytest.raises(hs.DeviceError, match=f"no kernel for {AWKWARD}"):
+        hs.plan(AWKWARD, *operands, device="gpu").tune()
+    assert hs.contract(AWKWARD, *operands, device="gpu").ndim == 6
+
+
+@pytest.mark.gpu
+def test_tuning_ahead_keeps_to_the_memory_limit(cache, monkeypatch):
+    monkeypatch.setattr(f"{CONTEST}.THOROUGH_ROUNDS", (1,))
+    engine, sizes = this_machine().gpu("gpu0"), []
+    empty = engine.empty
+    monkeypatch.setattr(engine, "empty", lambda *x: (y := empty(*x), sizes.append(y.nbytes))[0])
+    assert hs.plan(AWKWARD, *SHAPES, device="gpu", memory_limit="2MiB").tune()
+    assert 0 < max(sizes) <= 2 * 2**20
+
+
+@pytest.mark.gpu
+def test_a_process_that_ends_starts_no_more_compilations():
+    code = """
+import threading, hybridsched as hs
+from hybridsched.runtime.machine import this_machine
+workshop = this_machine().gpu("gpu0").referee.workshop
+for _ in range(40):
+    workshop.start(lambda: (print("started"), threading.Event().wait(0.5)), False)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]).count(b"started") < 20
 
 
 @pytest.mark.gpu

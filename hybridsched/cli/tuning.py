@@ -31,6 +31,8 @@ def tune(
     with output.progress_bar():
         steps = make_plan(arguments, options, reused=False).tune()
     seconds = time.perf_counter() - start
+    if not all(each.is_stored for each in steps):
+        raise hs.InputError(f"{store.folder()} cannot be written; set HYBRIDSCHED_CACHE")
     if json:
         records = [dataclasses.asdict(each) for each in steps]
         output.print_json({"steps": records, "seconds": seconds, "gpu_problem": problem})

@@ -287,8 +287,8 @@ def delivered(home: str | None, made: Any, out: Any = None) -> Any:
     if not isinstance(made, np.ndarray):
         return made
     engine = this_machine().gpu(home)
-    result = engine.empty_for_caller(made.shape, made.dtype) if out is None else out
     engine.wait_for_caller()
+    result = engine.empty_for_caller(made.shape, made.dtype) if out is None else out
     engine.upload(made, result)
     return result
 

@@ -281,7 +281,7 @@ class _Runner:
             arrays[i] = folded(arrays[i], axes)
         made = out if out is not None and self._result_home in (HOST, home) else self._new_output()
         arrays.append(made)
-        if self._wait:
+        if self._wait and (made is out or self._result_home != home):  # else allocating has
             self._wait()
         if self._whole:
             run = self._run or metered("planning", self._load)(arrays)

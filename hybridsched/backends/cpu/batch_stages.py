@@ -93,11 +93,15 @@ class StageWriter:
     ) -> None:
         rows, _, columns, _ = product.tile
         whole, other = factors if self._stride(factors[0], columns) else factors[::-1]
-        wholes: dict[tuple[int, int], str] = {}
-        others: dict[tuple[int, int], list[str]] = {}
+        # Where rows overlap, a masked vector can start where a full one does.
+        wholes: dict[tuple[int, int, int], str] = {}
+        others: dict[tuple[int, int, int], list[str]] = {}
         for (row, piece), parts in sums.items():
             lanes, at = piece.lanes, {**index, rows: row, columns: piece.start}
-            first, second = ((self._offset(x, at), lanes.length) for x in (whole, other))
+            first, second = (
+                (self._offset(x, at), lanes.length, piece.elements * bool(self._stride(x, columns)))
+                for x in (whole, other)
+            )
             if first not in wholes:
                 wholes[first] = lanes.load(whole.address, first[0], piece.mask(whole))
             if second not in others and self._stride(other, columns):

@@ -53,8 +53,9 @@ class GpuEngine:
             return array_at(self.card.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def empty_for_caller(self, shape: Shape, dtype: DType) -> Any:
-        """An array of the caller's stream, which may be written once `wait_for_caller` returns."""
+        """An array of the caller's stream, whose earlier work is waited for."""
         with self.card.current():
+            cupy.cuda.get_current_stream().synchronize()
             try:
                 return cupy.empty(shape, dtype)
             except cupy.cuda.memory.OutOfMemoryError as error:

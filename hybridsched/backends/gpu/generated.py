@@ -93,10 +93,11 @@ class Contest(Protocol):
     def is_over(self) -> bool:
         """From then on, the turn stays the same."""
 
-    def next_turn(self) -> Turn: ...
+    def next_turn(self) -> Turn:
+        """Waits for nothing."""
 
-    def hurry(self) -> None:
-        """From now on, turns wait for kernels to compile, and more of them are tried."""
+    def prepare(self) -> None:
+        """Opens it to a longer shortlist, and waits until the next turn has its kernels."""
 
 
 Referee = Callable[[Problem, Sequence[str], float], Contest]

@@ -20,14 +20,15 @@ def rehearse(engine: GpuEngine, program: Program, arrays: int) -> None:
     with card.current():
         loaded = LoadedProgram(card, program, arrays + 1, engine.referee)
         for fork in loaded.forks:
-            fork.contest.hurry()
-        for fork in (each for each in loaded.forks if not each.contest.is_over):
             _contest(engine, loaded, fork, _reaches(program, fork, arrays))
 
 
 def _contest(
     engine: GpuEngine, loaded: LoadedProgram, fork: Fork, reaches: list[tuple[int, int]]
 ) -> None:
+    fork.contest.prepare()
+    if fork.contest.is_over:
+        return
     real = np.empty(0, fork.shortcut.problem.dtype).real.dtype
     buffers = [_random(engine, high - low, real) for low, high in reaches]
     addresses = [each.data.ptr - low for each, (low, _) in zip(buffers, reaches)]
@@ -38,6 +39,7 @@ def _contest(
             engine.card.compute.stream.synchronize()
         if fork.contest.is_over:
             return
+        fork.contest.prepare()
 
 
 def _reaches(program: Program, fork: Fork, arrays: int) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -63,6 +63,9 @@ class GraphPlan:
         """One result or, for several lazy arrays, a tuple; `out` likewise."""
         results = self._run(outs_for(self._wanted.roots, out), progress)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def tune(self, *_: Any) -> NoReturn:
+        raise InputError("a graph is tuned as it runs; plan a contraction by itself to tune it now")
 
     @property
     def multiply_adds(self) -> int:

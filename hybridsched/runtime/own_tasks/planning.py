@@ -1,7 +1,7 @@
 """Chooses the devices for a workload's own tasks, and how many tasks it is cut into."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -82,7 +82,8 @@ class Workload:
 
     def _graph(self, count: int) -> Graph:
         """Each task fills a row of its own, so that the order of the sum is always the same."""
-        own, target = list(self._cut(count)), len(self._operands)
+        made, target = self._cut(count), len(self._operands)
+        own = list(made) if isinstance(made, Iterable) else []
         if not own or not all(isinstance(each, Task) for each in own):
             raise InputError(f"cut({count}) must give one or more of hybridsched.Task")
         if len({(tuple(each.shape), str(each.dtype)) for each in own}) > 1:

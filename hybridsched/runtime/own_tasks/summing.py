@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -57,10 +57,12 @@ def sum_tasks(
     for name, callback in (("progress", progress), ("report", report)):
         if not (callback is None or callable(callback)):
             raise InputError(f"{name} must be a function, not {type(callback).__name__}")
+    if not isinstance(operands, Iterable):
+        raise InputError(f"operands must be a list of arrays, not {type(operands).__name__}")
     arrays = [_operand(each, f"operand {i}") for i, each in enumerate(operands)]
     workload = Workload(cut, arrays)
     reporter = functools.partial(graph_report, len(arrays), workload.shape, workload.dtype)
-    if cluster is None:
+    if cluster is None or cluster is False:
         schedule = workload.schedule(_snapshot(workload, options))
         target = schedule.graph.results[0]
         terms = np.empty(schedule.graph.shapes[target], workload.dtype)

@@ -1,12 +1,13 @@
 """Tunes a call's steps ahead of its runs."""
 
 import contextlib
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 
 from hybridsched.cost.operation import Operand
 from hybridsched.cost.profile import Device
 from hybridsched.errors import DeviceError, MemoryLimitError
+from hybridsched.model.dtypes import BLAS_DTYPES
 from hybridsched.model.network import dense_strides
 from hybridsched.model.program import Program, Shortcut
 from hybridsched.planning.contraction import Contraction
@@ -14,7 +15,7 @@ from hybridsched.runtime import placement
 from hybridsched.runtime.call import Call
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.report import term_text
-from hybridsched.runtime.tuning.records import Choices, tuning_mode
+from hybridsched.runtime.tuning.records import tuning_mode
 
 
 @dataclass(frozen=True)
@@ -28,41 +29,57 @@ class TunedStep:
     seconds: float
     library_s: float
     """Of the quickest route through cuBLAS and the table-driven kernels."""
+    is_stored: bool
+    """False if the cache cannot be written: the choice then ends with the process."""
 
 
 def tune_call(call: Call) -> tuple[TunedStep, ...]:
+    if tuning_mode() == "off":
+        return ()
     steps: dict[str, TunedStep] = {}
-    for work, device, arrays in _gpu_tasks(call) if tuning_mode() != "off" else ():
-        from hybridsched.backends.gpu.rehearsal import rehearse
-
-        choices, engine = Choices(device.profile.model), this_machine().gpu(device.name)
-        # An arrangement that the GPU has no room for will not be run either.
-        with contextlib.suppress(DeviceError, MemoryLimitError):
-            for program in work.routine(device, arrays).programs.values():
-                if all(each.problem.key in steps for each in program.shortcuts):
-                    continue
-                rehearse(engine, program, len(arrays))
-                for each in program.shortcuts:
-                    if choice := choices.read(each.problem.key):
-                        text, count = _text(call, work, program, each), each.problem.multiply_adds
-                        library_s = min(choice.routes.values())
-                        steps[each.problem.key] = TunedStep(text, count, *choice.best, library_s)
-    return tuple(steps.values())
-
-
-def _gpu_tasks(call: Call) -> Iterator[tuple[Contraction, Device, tuple[Operand, ...]]]:
     tasks = {
         (task.operation, route.device, route.arrays): None
         for schedule in call.rivals
         for task, route in zip(schedule.graph.tasks, schedule.routes)
         if route.device.kind == "gpu" and isinstance(task.operation, Contraction)
     }
-    yield from tasks
-    gpus = [each for each in placement.usable_devices(call.options) if each.kind == "gpu"]
-    if gpus and call.rivals:
-        work, here = call.work, frozenset({gpus[0].name})
-        shapes = ([work.sizes[x] for x in term] for term in work.tree.array_terms)
-        yield work, gpus[0], tuple(Operand(work.dtype, dense_strides(x), here) for x in shapes)
+    for each in tasks:
+        _tune(call, *each, steps)
+    work = call.work
+    shapes = [[work.sizes[x] for x in term] for term in work.tree.array_terms]
+    nbytes = sum(map(math.prod, shapes)) * work.dtype.itemsize
+    gpu = next((x for x in placement.usable_devices(call.options) if x.kind == "gpu"), None)
+    # Arrays beyond the budget, or of a dtype that a GPU lacks, will never all be there.
+    if gpu and call.rivals and nbytes <= gpu.memory_bytes and work.dtype in BLAS_DTYPES:
+        arrays = (Operand(work.dtype, dense_strides(x), frozenset({gpu.name})) for x in shapes)
+        with contextlib.suppress(MemoryLimitError):
+            _tune(call, work, gpu, tuple(arrays), steps)
+    return tuple(steps.values())
+
+
+def _tune(
+    call: Call,
+    work: Contraction,
+    device: Device,
+    arrays: tuple[Operand, ...],
+    steps: dict[str, TunedStep],
+) -> None:
+    from hybridsched.backends.gpu.rehearsal import rehearse
+    from hybridsched.runtime.tuning.tuner import Tuner
+
+    engine = this_machine().gpu(device.name)
+    tuner = engine.referee
+    assert isinstance(tuner, Tuner)
+    for program in work.routine(device, arrays).programs.values():
+        if any(each.problem.key not in steps for each in program.shortcuts):
+            rehearse(engine, program, len(arrays))
+        for each in program.shortcuts:
+            problem, text = each.problem, _text(call, work, program, each)
+            if (choice := tuner.choice(problem)) is None:
+                raise DeviceError(f"no kernel for {text} could be timed; the log has the cause")
+            is_stored = tuner.workshop.choices.read(problem.key) is not None
+            times = *choice.best, min(choice.routes.values())
+            steps[problem.key] = TunedStep(text, problem.multiply_adds, *times, is_stored)
 
 
 def _text(call: Call, work: Contraction, program: Program, shortcut: Shortcut) -> str:

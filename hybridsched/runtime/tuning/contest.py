@@ -11,6 +11,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from hybridsched.backends.gpu.generated import GeneratedKernel, Stopwatch, Turn
 from hybridsched.model.problems import Problem
@@ -22,7 +23,7 @@ from hybridsched.scheduling.trials import Trials
 
 # About what a busy caller pays for a contest, in trial runs and by sharing the interpreter.
 _WORTH_A_START_S, _LEAST_SAVING_S = 0.05, 2e-6
-ROUNDS, HURRIED_ROUNDS = (3, 11), (8, 24)
+ROUNDS, THOROUGH_ROUNDS = (3, 11), (8, 24)
 """How far down the shortlist each round goes."""
 _GOOD_ENOUGH = 1.03  # of the roofline's time: no further round can repay itself
 
@@ -39,6 +40,7 @@ class _Progress:
 
     shortlist: "Future[list[Tiling] | None]"
     asked: int = 0
+    wants_more: bool = True
     running: int = 0
     """The trials whose times are still to come."""
     building: "list[Future[Built | None]]" = field(default_factory=list)
@@ -48,10 +50,10 @@ class TimedContest:
     def __init__(
         self, problem: Problem, routes: Sequence[str], saving_s: float, workshop: Workshop
     ) -> None:
-        self._problem, self._routes, self._workshop = problem, routes, workshop
+        self.problem, self._routes, self._workshop = problem, routes, workshop
         self._lock, self._rates = threading.Lock(), workshop.rates(problem)
         self._saving_s, self._forgone_s = max(saving_s, _LEAST_SAVING_S), 0.0
-        self._runs, self._waits, self._rounds = 0, False, ROUNDS
+        self._runs, self._rounds = 0, ROUNDS
         self._entrants = [_Entrant(number) for number in range(len(routes))]
         self._trials = Trials(len(routes))
         self._watches: list[tuple[int, Stopwatch]] = []
@@ -59,27 +61,43 @@ class TimedContest:
         self._rebuilding: Future[Built | None] | None = None
         self._turn, self._tried = Turn(0), 0
         self.is_over = False
+        self.choice: Choice | None = None
         if choice := workshop.choices.read(problem.key):
             self._adopt(choice)
 
-    def hurry(self, is_thorough: bool = True) -> None:
-        with self._lock:
-            self._waits = True
-            self._rounds = HURRIED_ROUNDS if is_thorough else self._rounds
-            if self._tried < self._rounds[-1] and self._progress is None:
-                self.is_over = False
-                self._start()
+    def prepare(self, is_thorough: bool = True) -> None:
+        while True:
+            with self._lock:
+                self._rounds = THOROUGH_ROUNDS if is_thorough else self._rounds
+                if self._tried < self._rounds[-1] and self._progress is None:
+                    self._start(is_awaited=True)
+                jobs: list[Future[Any] | None] = [self._rebuilding]
+                if progress := self._progress:
+                    self._ask(progress, is_awaited=True)
+                    jobs += progress.building
+                awaited = [each for each in jobs if each and not each.done()]
+                awaited += [progress.shortlist] if progress and progress.wants_more else []
+            if not awaited:
+                return
+            concurrent.futures.wait(awaited)  # without the lock, which other threads' runs need
 
     def next_turn(self) -> Turn:
         with self._lock:
             if self.is_over:
                 return self._turn
+            if self._rebuilding is not None and self._rebuilding.done():
+                built, self._rebuilding = self._rebuilding.result(), None
+                if built:
+                    self._workshop.keep(built)
+                self._enter_winner(built)
             if self._progress is not None:
                 return self._trial(self._progress)
-            if self._rebuilding is not None:
-                self._take_rebuilt(self._rebuilding)
-            elif self._runs and self._forgone_s >= _WORTH_A_START_S:
-                self._start()
+            if (
+                self._tried < self._rounds[-1]
+                and self._runs
+                and self._forgone_s >= _WORTH_A_START_S
+            ):
+                self._start(is_awaited=False)
             self._runs, self._forgone_s = self._runs + 1, self._forgone_s + self._saving_s
             return self._turn
 
@@ -88,69 +106,64 @@ class TimedContest:
         times = [choice.routes.get(name, math.inf) for name in self._routes]
         if min(times) == math.inf and choice.best.kernel in choice.routes:
             return  # a route won that is not to be had here
-        self._turn, self._tried = Turn(times.index(min(times))), choice.tried
+        self.choice, self._turn, self._tried = choice, Turn(times.index(min(times))), choice.tried
         if choice.tiling is None or (choice.generated_s or 0) >= min(times):
-            self.is_over = True
-        elif built := self._workshop.stored(self._problem, choice.tiling):
-            self._settle_on(built)
+            self._enter_winner(None)
+        elif built := self._workshop.stored(self.problem, choice.tiling):
+            self._enter_winner(built)
         else:
-            job = functools.partial(self._workshop.build, self._problem, choice.tiling)
+            job = functools.partial(self._workshop.build, self.problem, choice.tiling)
             self._rebuilding = self._workshop.start(job, is_awaited=False)
 
-    def _take_rebuilt(self, rebuilding: "Future[Built | None]") -> None:
-        if self._waits or rebuilding.done():
-            self._rebuilding, self.is_over = None, True
-            if built := rebuilding.result():
-                self._workshop.keep(built)
-                self._settle_on(built)
+    def _enter_winner(self, built: Built | None) -> None:
+        """A contest that its process cut short is taken up again, with the winner so far."""
+        if self._enter(built):
+            self._turn = Turn(self._entrants[-1].way)
+        self.is_over = self._progress is None and self._tried >= self._rounds[-1]
 
-    def _settle_on(self, built: Built) -> None:
-        if kernel := self._workshop.load(self._problem, built):
-            self._turn = Turn(kernel)
-        self.is_over = True
+    def _enter(self, built: Built | None) -> bool:
+        if not (built and (kernel := self._workshop.load(self.problem, built))):
+            return False
+        self._entrants.append(_Entrant(kernel, built))
+        self._trials.enter()
+        return True
 
-    def _start(self) -> None:
-        workshop, count = self._workshop, HURRIED_ROUNDS[-1]
-        job = functools.partial(shortlist, self._problem, workshop.chip, self._rates, count)
-        self._progress = _Progress(workshop.start(job, self._waits))
+    def _start(self, is_awaited: bool) -> None:
+        workshop, count = self._workshop, THOROUGH_ROUNDS[-1]
+        job = functools.partial(shortlist, self.problem, workshop.chip, self._rates, count)
+        self._progress, self.is_over = _Progress(workshop.start(job, is_awaited)), False
 
     def _trial(self, progress: _Progress) -> Turn:
         self._read_watches(progress)
-        self._admit(progress)
+        self._ask(progress, is_awaited=False)
+        for future in [each for each in progress.building if each.done()]:
+            progress.building.remove(future)
+            self._enter(future.result())
         if (number := self._trials.next()) is not None:
             progress.running += 1
             return Turn(self._entrants[number].way, functools.partial(self._watch, number))
-        if not (progress.running or progress.building) and progress.asked:
+        if not (progress.running or progress.building or progress.wants_more):
             self._end_round(progress)
         self._turn = Turn(self._entrants[self._trials.leader].way)
         return self._turn
 
-    def _admit(self, progress: _Progress) -> None:
-        """The kernels that have arrived."""
-        if self._waits:
-            concurrent.futures.wait([progress.shortlist])
-        if not progress.asked and progress.shortlist.done():
-            self._ask(progress)
-        if self._waits:
-            concurrent.futures.wait(progress.building)
-        for future in [each for each in progress.building if each.done()]:
-            progress.building.remove(future)
-            built = future.result()
-            if built and (kernel := self._workshop.load(self._problem, built)):
-                self._entrants.append(_Entrant(kernel, built))
-                self._trials.enter()
-
-    def _ask(self, progress: _Progress) -> None:
+    def _ask(self, progress: _Progress, is_awaited: bool) -> None:
+        """For the next round's kernels, if it is due."""
+        if not (progress.wants_more and progress.shortlist.done()):
+            return
         start, progress.asked = progress.asked, next(x for x in self._rounds if x > progress.asked)
+        entered = {each.built.tiling for each in self._entrants if each.built}
         for tiling in (progress.shortlist.result() or [])[start : progress.asked]:
-            job = functools.partial(self._workshop.build, self._problem, tiling)
-            progress.building.append(self._workshop.start(job, self._waits))
+            if tiling not in entered:
+                job = functools.partial(self._workshop.build, self.problem, tiling)
+                progress.building.append(self._workshop.start(job, is_awaited))
+        progress.wants_more = False
 
     def _end_round(self, progress: _Progress) -> None:
         """Each round is recorded, so that a process that ends early has not timed in vain."""
         times, count = self._trials.seconds, len(self._routes)
-        if min(times) <= _GOOD_ENOUGH * self._rates.roofline_s(self._problem):
-            progress.asked = HURRIED_ROUNDS[-1]
+        if min(times) <= _GOOD_ENOUGH * self._rates.roofline_s(self.problem):
+            progress.asked = THOROUGH_ROUNDS[-1]
         self._tried = progress.asked
         best = min(range(count, len(times)), key=times.__getitem__, default=None)
         built = None if best is None else self._entrants[best].built
@@ -158,10 +171,12 @@ class TimedContest:
             self._workshop.keep(built)
         if built or progress.shortlist.result() == []:  # a compiler that fails is tried anew
             routes, generated_s = dict(zip(self._routes, times)), min(times[count:], default=None)
-            choice = Choice(routes, built.tiling if built else None, generated_s, progress.asked)
-            self._workshop.choices.write(self._problem.key, choice)
+            self.choice = Choice(routes, built.tiling if built else None, generated_s, self._tried)
+            stored = self._workshop.choices.read(self.problem.key)
+            if stored is None or stored.tried <= self._tried:
+                self._workshop.choices.write(self.problem.key, self.choice)
         if progress.asked < self._rounds[-1]:
-            self._ask(progress)
+            progress.wants_more = True
         else:
             self._progress, self.is_over = None, True
 

@@ -9,7 +9,7 @@ from hybridsched.cost.profile import Profile
 from hybridsched.model.problems import Problem
 from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.tuning.contest import TimedContest
-from hybridsched.runtime.tuning.records import tuning_mode
+from hybridsched.runtime.tuning.records import Choice, tuning_mode
 from hybridsched.runtime.tuning.workshop import Workshop
 
 
@@ -20,6 +20,12 @@ class Tuner:
         self.workshop = Workshop(card, profile, cores)
         self._lock, self.contests = threading.Lock(), Recent(1024)
 
+    def choice(self, problem: Problem) -> Choice | None:
+        """The most thorough that this process has made or read."""
+        with self._lock:
+            made = [x.choice for x in self.contests.values() if x.problem == problem]
+        return max(filter(None, made), key=lambda each: each.tried, default=None)
+
     def __call__(self, problem: Problem, routes: Sequence[str], saving_s: float) -> Contest:
         if (mode := tuning_mode()) == "off":
             return _Uncontested()
@@ -28,9 +34,23 @@ class Tuner:
             if (contest := self.contests.get(key)) is None:
                 contest = TimedContest(problem, routes, saving_s, self.workshop)
                 self.contests.remember(key, contest, 0)
-        if mode == "always":
-            contest.hurry(is_thorough=False)
-        return contest
+        return _Awaited(contest) if mode == "always" else contest
+
+
+class _Awaited:
+    def __init__(self, contest: TimedContest) -> None:
+        self._contest = contest
+
+    @property
+    def is_over(self) -> bool:
+        return self._contest.is_over
+
+    def next_turn(self) -> Turn:
+        self._contest.prepare(is_thorough=False)
+        return self._contest.next_turn()
+
+    def prepare(self) -> None:
+        self._contest.prepare()
 
 
 class _Uncontested:
@@ -39,5 +59,5 @@ class _Uncontested:
     def next_turn(self) -> Turn:
         return LIBRARY
 
-    def hurry(self) -> None:
+    def prepare(self) -> None:
         pass

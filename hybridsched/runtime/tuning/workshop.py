@@ -1,7 +1,6 @@
 """Makes one card's kernels on threads that no caller waits for."""
 
 import logging
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -54,15 +53,21 @@ class Workshop:
     def start(self, job: Callable[[], Made], is_awaited: bool) -> "Future[Made | None]":
         """A job that fails gives None, and so does one that would hold up the process's end."""
 
+        pool = self._pools[is_awaited]
+
         def run() -> Made | None:
             try:
-                return job() if threading.main_thread().is_alive() else None
+                pool.submit(int)  # refused once the process has begun to end
+            except RuntimeError:
+                return None
+            try:
+                return job()
             except Exception:  # the libraries can still do the work
                 log.warning("a kernel could not be generated", exc_info=True)
                 return None
 
         try:
-            return self._pools[is_awaited].submit(run)
+            return pool.submit(run)
         except RuntimeError:  # pools close when the main thread ends
             closed: Future[Made | None] = Future()
             closed.set_result(None)
