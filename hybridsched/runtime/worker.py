@@ -108,6 +108,7 @@ async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Eve
         death_timeout=20,
         startup_information={roster.KEY: lambda _: introduction},
     )
+    sys.unraisablehook = _report_unraisable
     with answer:
         print("ready", file=answer)
     if for_service and name != CPU:
@@ -117,6 +118,12 @@ async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Eve
     while not (finished.done() or orphaned.is_set()):
         await asyncio.wait([finished], timeout=0.05)
     await worker.close(executor_wait=False)
+
+
+def _report_unraisable(unraisable: Any) -> None:
+    """Once a GPU's context is lost, CuPy's destructors all fail; the worker reports that once."""
+    if unraisable.exc_type.__name__ not in ("CUDARuntimeError", "CUDADriverError"):
+        sys.__unraisablehook__(unraisable)
 
 
 if __name__ == "__main__":
