@@ -25,7 +25,12 @@ from hybridsched.scheduling.trials import Trials
 _WORTH_A_START_S, _LEAST_SAVING_S = 0.05, 2e-6
 ROUNDS, THOROUGH_ROUNDS = (3, 11), (8, 24)
 """How far down the shortlist each round goes."""
-_GOOD_ENOUGH = 1.03  # of the roofline's time: no further round can repay itself
+# Of the roofline's time by the calibration, whose copy is not quite the quickest: no further round
+# can repay itself.
+_GOOD_ENOUGH = 0.97
+# Measured: in a loop, a generated kernel of milliseconds loses this much to cuBLAS against their
+# single runs.
+_LONG_S, _LOSS_IN_A_LOOP = 1e-3, 1.03
 
 
 @dataclass
@@ -186,5 +191,7 @@ class TimedContest:
 
     def _read_watches(self, progress: _Progress) -> None:
         while self._watches and (seconds := self._watches[0][1].seconds()) is not None:
-            self._trials.observe(self._watches.pop(0)[0], seconds)
+            number = self._watches.pop(0)[0]
+            is_long = seconds > _LONG_S and number >= len(self._routes)
+            self._trials.observe(number, seconds * (_LOSS_IN_A_LOOP if is_long else 1))
             progress.running -= 1
