@@ -349,11 +349,11 @@ def test_the_command_in_two_processes_at_once(tmp_path, gpu_problem):
     runs = [subprocess.Popen([*command, *x], stdout=subprocess.PIPE) for x in (["--json"], [])]
     record, text = json.loads(runs[0].communicate()[0]), runs[1].communicate()[0].decode()
     assert [each.returncode for each in runs] == [0, 0]
-    assert record["gpu_problem"] == gpu_problem
+    assert record["gpu_problem"] == (gpu_problem and gpu_problem.removeprefix("no GPU is usable: "))
     assert {each["contraction"] for each in record["steps"]} == (
         set() if gpu_problem else {AWKWARD}
     )
-    assert (gpu_problem or AWKWARD) in text
+    assert (record["gpu_problem"] or AWKWARD) in text
 
 
 def test_a_stored_choice_opens():
