@@ -1,10 +1,12 @@
 """Random block tensors and networks, built from dense arrays that serve as their reference."""
 
+import math
 import string
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import hybridsched as hs
@@ -96,6 +98,10 @@ def networks(draw, sizes=(0, 1, 1, 2, 2, 3), most_operands=4, most_labels=7, dty
             terms[owner].append((label, own))
         output += [label] * is_kept
     terms = [[term[i] for i in rng.permutation(len(term))] for term in terms if term]
+    # Now and then most labels meet in one operand, whose dense reference would take gigabytes.
+    for legs in ([leg for _, leg in term] for term in terms):
+        assume(math.prod(x.extent for x in legs) <= 2**21)
+        assume(math.prod(len(x.sizes) for x in legs) <= 2**12)
     dtype, operands, dense = draw(st.sampled_from(dtypes)), [], []
     for number, term in enumerate(terms):
         own = rng.choice(dtypes) if rng.random() < 0.1 else dtype

@@ -4,13 +4,15 @@ import io
 import signal
 import sys
 
+from hybridsched.cli.importing import importing
 from hybridsched.errors import HybridschedError, InputError
-from hybridsched.runtime.report import printable
 
 
 def main() -> None:
     """Bad input exits with 2, any other failure of ours with 1; each with one line."""
-    from hybridsched.cli.commands import app
+    with importing():
+        from hybridsched.cli.commands import app
+        from hybridsched.runtime.report import printable
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hybridsched.cli import output
+from hybridsched.cli.importing import importing
 from hybridsched.cli.options import CpuWorkers, Gpus, Json
 from hybridsched.runtime.report import table
 
@@ -80,7 +81,8 @@ def serve(
         rows += [("no GPU", started.gpu_problem)] if started.gpu_problem else []
         print(table(("service", started.url), rows), flush=True)
 
-    from hybridsched.service import server
+    with importing():
+        from hybridsched.service import server
 
     server.serve(settings, tell)
 
