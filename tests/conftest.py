@@ -1,14 +1,18 @@
+import itertools
 import os
 import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import hybridsched as hs
 from hybridsched.backends.cpu.blas import limited_blas
+from hybridsched.cost.profile import NOMINAL_CPU
+from hybridsched.runtime.machine import CPU, this_machine
 
 sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks; last, so the installed copy wins
 
@@ -62,6 +66,23 @@ def one_thread():
     """For thousands of short launches: on busy cores, threads spin for each other at every one."""
     with limited_blas(1):
         yield
+
+
+@pytest.fixture(params=["annealer", "cotengra"])
+def steady_search(request, monkeypatch, tmp_path):
+    """For tests of how good a path is, which else depends on the load and on earlier tests.
+
+    The searches' clock ticks as it is read, the CPU has nominal speeds, and no path is known.
+    """
+    anneals = request.param == "annealer"
+    clock = SimpleNamespace(perf_counter=itertools.count(0.0, 1e-3 if anneals else 0.05).__next__)
+    for module in ("paths", "slicing", "annealing"):
+        monkeypatch.setattr(f"hybridsched.planning.{module}.time", clock)
+    for module in ("paths", "slicing"):
+        monkeypatch.setattr(f"hybridsched.planning.{module}.annealing_pays", lambda *_: anneals)
+    monkeypatch.setitem(this_machine()._profiles, CPU, NOMINAL_CPU)
+    monkeypatch.setattr("hybridsched.runtime.path_cache._found", {})
+    monkeypatch.setenv("HYBRIDSCHED_CACHE", str(tmp_path))
 
 
 @pytest.fixture(scope="session")

@@ -178,7 +178,7 @@ def lattice(side, bond):
     return [x for pair in zip(shapes, inputs) for x in pair]
 
 
-def test_a_tight_budget_reshapes_the_path():
+def test_a_tight_budget_reshapes_the_path(steady_search):
     options = {"device": "cpu", "memory_limit": "1MiB"}
     fitted = hs.plan(*lattice(10, 4), optimize="search:2s", **options)
     free = hs.plan(*lattice(10, 4), optimize="search:1s", device="cpu")

@@ -117,7 +117,8 @@ def test_a_damaged_calibration_is_measured_again_and_then_kept():
     assert profile_to_record(Machine().profile("cpu")) == profile_to_record(first)
 
 
-def test_a_searched_path_is_stored(monkeypatch):
+def test_a_searched_path_is_stored(steady_search, monkeypatch):
+    monkeypatch.setattr("hybridsched.planning.effort._REUSE_SEARCH_S", 0.5)
     arguments, _ = circuit()
     plan = hs.plan(*arguments, device="cpu")
     assert plan.multiply_adds < hs.plan(*arguments, optimize="greedy").multiply_adds
