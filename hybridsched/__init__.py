@@ -15,6 +15,7 @@ from hybridsched.errors import (
     JobCancelledError,
     LimitError,
     MemoryLimitError,
+    SingularError,
     UnknownJobError,
 )
 
@@ -57,6 +58,7 @@ __all__ = [
     "MemoryLimitError",
     "Plan",
     "Resident",
+    "SingularError",
     "Task",
     "Timeline",
     "UnknownJobError",

@@ -8,6 +8,7 @@ import numpy as np
 from hybridsched.api import contract
 from hybridsched.errors import InputError
 from hybridsched.linalg.lists import is_matrix_list, multiply_lists
+from hybridsched.linalg.settings import checked_cluster
 from hybridsched.model.network import Shape
 from hybridsched.runtime.arrays import as_operand
 from hybridsched.runtime.lazy.array import Lazy
@@ -33,10 +34,10 @@ def matmul(
     if type(a) is not np.ndarray or type(b) is not np.ndarray:
         if is_matrix_list(a, b):
             options = parse_options(dtype, "auto", device, memory_limit)
-            return multiply_lists(a, b, out, options, _checked(cluster))
+            return multiply_lists(a, b, out, options, checked_cluster(cluster))
         a, b = (x if type(x) is Lazy else as_operand(x, name) for x, name in ((a, "a"), (b, "b")))
     equation = _equation(a.shape, b.shape)
-    if cluster is None or _checked(cluster) is None:
+    if cluster is None or checked_cluster(cluster) is None:
         return contract(
             equation, a, b, out=out, dtype=dtype, device=device, memory_limit=memory_limit
         )
@@ -55,12 +56,3 @@ def _equation(a: Shape, b: Shape) -> str:
         raise InputError(f"{shapes}: the batches {a[:-2]} and {b[:-2]} do not broadcast")
     left, right = "i" * (len(a) > 1), "k" * (len(b) > 1)
     return f"...{left}j,...j{right}->...{left}{right}"
-
-
-def _checked(cluster: Any) -> Any:
-    """None for this process."""
-    if cluster is None or cluster is False:
-        return None
-    if not hasattr(cluster, "submit"):
-        raise InputError(f"cluster must be a Cluster or a connection, not {cluster!r:.80}")
-    return cluster
