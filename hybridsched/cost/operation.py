@@ -118,3 +118,5 @@ class Graph:
     results: tuple[int, ...]
     host_bytes: int = 0
     """Of all intermediates and partial sums."""
+    piecewise: frozenset[int] = frozenset()
+    """The targets whose readers wait only for the tiles that they read, and may make others."""

@@ -65,6 +65,14 @@ class Tunings(Protocol):
         """By a problem's key."""
 
 
+class Solver(NamedTuple):
+    """One of LAPACK's routines in one dtype, by the side of a square problem."""
+
+    seconds: Curve
+    threads: tuple[int, ...]
+    """The quickest number at each of the curve's sizes."""
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     kind: Kind
@@ -82,6 +90,8 @@ class Profile:
     memory_bytes_per_s: float
     link: Link | None = None
     tuned: Tunings = field(default_factory=dict[str, Tuned], repr=False)
+    solvers: dict[str, Mapping[str, Solver]] = field(default_factory=dict, repr=False)
+    """By dtype, then by routine. A dtype is measured when it is first needed."""
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from hybridsched.errors import InputError
 from hybridsched.formats.documents import GRAPH_FORMAT
 from hybridsched.formats.encoded import encoded
 from hybridsched.formats.graph_nodes import FORMAT_VERSION
 from hybridsched.formats.streaming import values_of
 from hybridsched.model.network import BROADCAST, Expression
-from hybridsched.planning.formulas.formula import Mix, Product
+from hybridsched.planning.formulas.formula import Applied, Generated, Mix, Product
 from hybridsched.runtime.lazy.array import Lazy, Leaf, in_order
 from hybridsched.storage import Stored
 
@@ -31,6 +32,12 @@ class GraphWriter:
         self._tensors: dict[int, Any] = {}
         for number, each in enumerate(order):
             what, operands = each._what, [position[one._token] for one in each._inputs]
+            if isinstance(what, Applied | Generated):
+                raise InputError(
+                    "graph files, and a service's HTTP address, take only contractions and sums, "
+                    "not a Filler or linalg's factorisations, solves and vector products; "
+                    "compute those first, or connect to the scheduler's address"
+                )
             if not isinstance(what, Leaf):
                 self._nodes.append(_operation(what, operands, each.dtype.name))
             elif by_path and isinstance(what.value, Stored):

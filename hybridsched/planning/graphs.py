@@ -42,7 +42,7 @@ def most_tasks(workers: int) -> int:
 def whole_graph(work: Operation, arrays: tuple[Operand, ...]) -> Graph:
     target, region = len(arrays) - 1, (slice(None),) * len(work.shape)
     sources, regions = tuple(range(target)), (None,) * target
-    task = Task("network", work, sources, regions, target, region, arrays)
+    task = Task(getattr(work, "name", "network"), work, sources, regions, target, region, arrays)
     return Graph((task,), {target: work.shape}, (target,))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from hybridsched.backends.cpu.engine import OnPiece
 from hybridsched.cost.operation import HOST, ON_HOST, Operand, Operation
 from hybridsched.cost.own_task import OwnTask
+from hybridsched.cost.procedure import Procedure
 from hybridsched.cost.profile import Device
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
@@ -98,6 +99,8 @@ def _operand(shape: Shape, strides: Shape | None, dtype: DType, gpu: int | None)
 def _load(operation: Operation, device: Device, arrays: tuple[Operand, ...]) -> Run:
     if isinstance(operation, Chain):
         return ChainRun(operation, operation.fit(device, arrays))
+    if isinstance(operation, Procedure):
+        return functools.partial(operation.run, device)
     if isinstance(operation, OwnTask):
         return functools.partial(run_own_task, operation, device, arrays)
     machine, routine = this_machine(), operation.routine(device, arrays)

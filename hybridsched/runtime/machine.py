@@ -1,5 +1,6 @@
 """This process's devices: their engines, calibrations and memory. Each starts when first needed."""
 
+import contextlib
 import functools
 import math
 import os
@@ -18,6 +19,7 @@ from hybridsched.backends.host_memory import HostPool
 from hybridsched.cost.profile import Profile
 from hybridsched.cost.records import profile_from_record, profile_to_record
 from hybridsched.errors import DeviceError
+from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.runtime import hardware, store
 from hybridsched.runtime.tuning.records import with_tunings
 
@@ -115,6 +117,9 @@ class Machine:
 
     def calibrate(self, name: str) -> Profile:
         with self._lock, store.exclusive("calibration"):
+            for dtype in BLAS_DTYPES:
+                with contextlib.suppress(OSError):
+                    self.solvers_path(name, dtype).unlink()
             self._profiles[name] = with_tunings(self._measure(name))
             return self._profiles[name]
 
@@ -124,6 +129,9 @@ class Machine:
         if name == CPU:
             return store.location("calibration", (host, self.cpu.team.threads, np.__version__))
         return store.location("calibration", (host, self.staging_threads, self.describe(name)))
+
+    def solvers_path(self, name: str, dtype: DType) -> Path:
+        return store.location("solvers", (self.calibration_path(name).stem, dtype.name))
 
     def _measure(self, name: str) -> Profile:
         from hybridsched.runtime.calibration import calibrate_cpu, calibrate_gpu

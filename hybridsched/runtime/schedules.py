@@ -41,9 +41,9 @@ def in_quickest_layout(work: Operation, schedule: Schedule, snapshot: Snapshot) 
     On a GPU the permutation costs too little to be worth a result that is not C-contiguous.
     """
     first, shape = schedule.routes[0], work.shape
-    if first.device.kind != "cpu" or len(shape) < 2 or math.prod(shape) < _FREE_LAYOUT_ELEMENTS:
+    is_large = len(shape) > 1 and math.prod(shape) >= _FREE_LAYOUT_ELEMENTS
+    if not (first.device.kind == "cpu" and is_large and isinstance(work, Contraction)):
         return schedule
-    assert isinstance(work, Contraction)  # no other operation's output has several axes
     order = work.free_output_order(first.device.profile, first.arrays)
     if list(order) == sorted(order):
         return schedule

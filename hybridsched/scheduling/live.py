@@ -10,7 +10,7 @@ from hybridsched.cost.profile import Device, Kind
 from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.units import MIB
 from hybridsched.scheduling.choice import Choice, Offer
-from hybridsched.scheduling.progress import Part, Progress, Work, is_large
+from hybridsched.scheduling.progress import Awaited, Part, Progress, Tile, Work, is_large
 from hybridsched.scheduling.queues import Queue, Ready
 from hybridsched.scheduling.residency import Kept, Release, Residency, Uses
 from hybridsched.scheduling.router import Route, Snapshot
@@ -58,11 +58,11 @@ class Router:
         for device in sorted(snapshot.devices, key=lambda x: snapshot.backlog_s.get(x.name, 0.0)):
             self._seat(device, snapshot.idle.get(device.name))
         self._best_s = [self._quickest(task)[0] for task in graph.tasks]
-        self._tail_s = dict.fromkeys(self.progress.tiles, 0.0)
+        self._tails_s: dict[Awaited, float] = {}
         for number in reversed(range(len(graph.tasks))):
-            chain_s = self._best_s[number] + self._tail_s[graph.tasks[number].target]
-            for source in self.progress.inputs[number]:
-                self._tail_s[source] = max(self._tail_s[source], chain_s)
+            chain_s = self._best_s[number] + self._tail_s(self.progress.tile_of[number])
+            for each in self.progress.awaited[number]:
+                self._tails_s[each] = max(self._tails_s.get(each, 0.0), chain_s)
         self._survey()
 
     @property
@@ -200,10 +200,14 @@ class Router:
             needs = self.uses.needs(work)
             best_s, kind = self._quickest(work.task) if self._teams else (0.0, "cpu")
             holder = self.seats.get(work.parts[0].holder or "") if work.parts else None
-            tail_s = self._tail_s[work.tile.target]
+            tail_s = self._tail_s(work.tile)
             may_stay = self.uses.may_stay(work) and not self.is_saved(work.number)
             ready = Ready(work, needs, may_stay, best_s, tail_s)
             self._queues[holder.device.kind if holder else kind].add(ready)
+
+    def _tail_s(self, tile: Tile) -> float:
+        """The longest chain of tasks that waits for it."""
+        return self._tails_s.get(tile.target) or self._tails_s.get(tile, 0.0)
 
     def _quickest(self, task: Task) -> tuple[float, Kind]:
         """Among the teams that are not idle, if any of those can do it."""

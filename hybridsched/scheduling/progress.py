@@ -4,8 +4,9 @@ import itertools
 import math
 import operator
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from hybridsched.cost.addition import Addition
 from hybridsched.cost.operation import Graph, Operand, Task
@@ -46,6 +47,10 @@ class Tile:
         else:
             self.parts.append(part)
         self.is_complete = self.parts[0].is_whole
+
+
+Awaited = int | Tile
+"""A whole target, or one tile of a piecewise one."""
 
 
 @dataclass(eq=False, slots=True)
@@ -104,6 +109,11 @@ class Progress:
         self.spent_targets: list[int] = []
         self._numbers = itertools.count(len(graph.tasks))
         self._grids: dict[int, list[list[tuple[int, int]]]] = {}
+        self.awaited: list[Sequence[Awaited]] = [*self.inputs]
+        """For each task, what must be complete before it starts."""
+        self._waiters: Mapping[Any, list[int]] = self.readers
+        if graph.piecewise:
+            self._await_tiles()
         self._running: set[Work] = set()
         self._waiting: dict[int, int] = {}
         self._incomplete: dict[int, int] = {}
@@ -150,7 +160,7 @@ class Progress:
         }
         self._results_left = sum(self._incomplete[target] > 0 for target in self.results)
         needed = list(self._needed(covered))
-        self._waiting = {n: sum(self._incomplete[x] > 0 for x in self.inputs[n]) for n in needed}
+        self._waiting = {n: sum(map(self._is_incomplete, self.awaited[n])) for n in needed}
         self._unread = dict.fromkeys(self.tiles, 0)
         for number in (*needed, *(work.number for work in self._running if not work.parts)):
             self.tile_of[number].unmade += 1
@@ -202,7 +212,24 @@ class Progress:
         if not tile.is_complete:
             return list(self._additions(tile))
         self._incomplete[tile.target] -= 1
-        return [] if self._incomplete[tile.target] else self._completed(tile.target)
+        is_last = not self._incomplete[tile.target]
+        self._results_left -= is_last and tile.target in self.results
+        return self._completed(tile) + (self._completed(tile.target) if is_last else [])
+
+    def _await_tiles(self) -> None:
+        graph, waiters = self._graph, dict[Awaited, list[int]]()
+        for number, task in enumerate(graph.tasks):
+            awaited: list[Awaited] = [x for x in self.inputs[number] if x not in graph.piecewise]
+            for source, region in zip(task.sources, task.regions):
+                if source in graph.piecewise:
+                    awaited += self.tiles_under(source, bounds_of(region, graph.shapes[source]))
+            self.awaited[number] = tuple(dict.fromkeys(awaited))
+            for each in self.awaited[number]:
+                waiters.setdefault(each, []).append(number)
+        self._waiters = waiters
+
+    def _is_incomplete(self, awaited: Awaited) -> bool:
+        return not awaited.is_complete if type(awaited) is Tile else self._incomplete[awaited] > 0  # type: ignore[index]
 
     def _needed(self, covered: set[int]) -> Iterator[int]:
         pending, seen = list(self.results), set(self.results)
@@ -218,10 +245,9 @@ class Progress:
         del self._waiting[number]
         return Work(number, self._graph.tasks[number], self.tile_of[number], [number])
 
-    def _completed(self, target: int) -> list[Work]:
-        self._results_left -= target in self.results
+    def _completed(self, awaited: Awaited) -> list[Work]:
         ready = []
-        for number in self.readers.get(target, ()):
+        for number in self._waiters.get(awaited, ()):
             if number in self._waiting:
                 self._waiting[number] -= 1
                 if not self._waiting[number]:

@@ -23,6 +23,16 @@ def _libraries() -> list[Any]:
     return sorted(found, key=lambda library: "numpy" not in library.filepath)
 
 
+def note_new_libraries() -> None:
+    """After an import that may have loaded another BLAS, so that limits hold for that too."""
+    with _lock:
+        before = dict(zip([each.filepath for each in _libraries()], _original))
+        _libraries.cache_clear()
+        if _requests:
+            _original[:] = [before.get(x.filepath) or x.num_threads for x in _libraries()]
+            _apply()
+
+
 def blas_threads() -> int | None:
     """What the environment allows BLAS, or None where that cannot be asked."""
     with _lock:

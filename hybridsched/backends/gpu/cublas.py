@@ -1,13 +1,14 @@
-"""cuBLAS's GEMM on raw addresses. CuPy's own bindings refuse to run while a graph is captured."""
+"""cuBLAS on raw addresses. CuPy's own bindings refuse to run while a graph is captured."""
 
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from hybridsched.backends.bench import Address, Argument, Flag
 from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.program import Gemm, Loop, row_pitch
@@ -54,6 +55,14 @@ def create_handle(stream: int, workspace: int) -> int:
     _check(_library().cublasSetStream_v2(handle, stream))
     _check(_library().cublasSetWorkspace_v2(handle, workspace, WORKSPACE_BYTES))
     return handle.value or 0
+
+
+def call(name: str, dtype: DType, handle: int, arguments: Sequence[Argument]) -> None:
+    """A routine of the BLAS, such as "trsm", with its arguments in their usual order."""
+    values = [
+        _pointer(x) if type(x) is Address else x.number if type(x) is Flag else x for x in arguments
+    ]
+    _check(getattr(_library(), f"cublas{_LETTERS[dtype.char]}{name}_v2")(_pointer(handle), *values))
 
 
 @functools.cache

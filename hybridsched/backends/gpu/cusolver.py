@@ -1,20 +1,24 @@
-"""cuSOLVER in double precision. CuPy's bindings lack two of these solvers and hide the statuses.
+"""cuSOLVER. CuPy's bindings lack some of these solvers and hide the statuses.
 
-cuSOLVER is column-major, so it sees the transpose of each matrix, and the rows of what it returns
-are the conjugates of the left vectors. Inputs are contiguous stacks, and are overwritten.
+cuSOLVER is column-major, so it sees the transpose of each matrix, and the rows of the vectors that
+it returns are the conjugates of the left ones. Inputs are overwritten. Those of the eigenvalue and
+singular value solvers are contiguous stacks in double precision.
 """
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
-from hybridsched.errors import DeviceError
+from hybridsched.errors import DeviceError, MemoryLimitError
+from hybridsched.model.dtypes import DType
 
 _VECTORS, _LOWER, _ECONOMY = 1, 0, 1
-_DATA_TYPES = {"d": 1, "D": 5}  # CUDA_R_64F and CUDA_C_64F
+_DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # CUDA_R_32F, CUDA_R_64F and the complex ones
+_ALLOCATION_FAILED, _ALIGNMENT = 2, 256
 _JACOBI_SWEEPS = 50
 
 _CODES = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "z": ctypes.c_size_t}
@@ -30,6 +34,10 @@ _ARGUMENTS = {
     "ZgesvdjBatched": "piii pi p pi pi pip pi",
     "XsyevBatched_bufferSize": "ppiil ipl ip i pp l",
     "XsyevBatched": "ppiil ipl ip i pzpz p l",
+    "Xpotrf_bufferSize": "ppil ipl i pp",
+    "Xpotrf": "ppil ipl i pzpz p",
+    "Xgetrf_bufferSize": "ppll ipl i pp",
+    "Xgetrf": "ppll ipl p i pzpz p",
     "Xgesvdp_bufferSize": "ppiill ipl ip ipl ipl i pp",
     "Xgesvdp": "ppiill ipl ip ipl ipl i pzpz pp",
 }
@@ -53,7 +61,9 @@ def _function(name: str) -> Any:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if status := _function(name)(*arguments):
+    if (status := _function(name)(*arguments)) == _ALLOCATION_FAILED:
+        raise MemoryLimitError("cuSOLVER ran out of GPU memory")
+    if status:
         raise DeviceError(f"cusolverDn{name} failed with status {status}")
 
 
@@ -64,7 +74,10 @@ def _create(name: str) -> ctypes.c_void_p:
 
 
 class Cusolver:
-    """For one thread at a time, with the stream current. Calls have ended when they return."""
+    """For one thread at a time. `cholesky` and `lu` are queued, on memory that `room` lends.
+
+    The others need the stream to be current, and have ended when they return.
+    """
 
     def __init__(self, stream: int) -> None:
         self._handle, self._params = _create("Create"), _create("CreateParams")
@@ -72,6 +85,37 @@ class Cusolver:
         _call("SetStream", self._handle, stream)
         _call("XgesvdjSetMaxSweeps", self._jacobi, _JACOBI_SWEEPS)
         self.has_batched_eigh = hasattr(_library(), "cusolverDnXsyevBatched")  # from CUDA 12.6.2
+
+    def cholesky(
+        self, dtype: DType, n: int, address: int, pitch: int, room: Callable[[int], int]
+    ) -> int:
+        """Of the lower triangle. Gives the address of the status."""
+        kind = _DATA_TYPES[dtype.char]
+        head = (self._handle, self._params, _LOWER, n, kind, address, pitch, kind)
+        status, memory = self._lent("Xpotrf", head, _ALIGNMENT, room)
+        _call("Xpotrf", *head, *memory, status)
+        return status
+
+    def lu(
+        self, dtype: DType, m: int, n: int, address: int, pitch: int, room: Callable[[int], int]
+    ) -> int:
+        """Gives the address of the n pivots, which have 64 bits and count from 1."""
+        kind = _DATA_TYPES[dtype.char]
+        head = (self._handle, self._params, m, n, kind, address, pitch)
+        nbytes = -(-(8 * n + 4) // _ALIGNMENT) * _ALIGNMENT
+        pivots, memory = self._lent("Xgetrf", (*head, kind), nbytes, room)
+        _call("Xgetrf", *head, pivots, kind, *memory, pivots + 8 * n)
+        return pivots
+
+    def _lent(
+        self, name: str, head: tuple[Any, ...], own_bytes: int, room: Callable[[int], int]
+    ) -> tuple[int, tuple[int, ...]]:
+        """The address of `own_bytes`, and the workspace's arguments."""
+        on_gpu, on_host = ctypes.c_size_t(), ctypes.c_size_t()
+        _call(f"{name}_bufferSize", *head, ctypes.byref(on_gpu), ctypes.byref(on_host))
+        self._host = np.empty(max(on_host.value, 1), np.uint8)
+        own = room(own_bytes + on_gpu.value + _ALIGNMENT)
+        return own, (own + own_bytes, on_gpu.value, self._host.ctypes.data, on_host.value)
 
     def eigh(self, x: Any) -> tuple[Any, Any]:
         count, n, _ = x.shape

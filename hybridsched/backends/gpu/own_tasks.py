@@ -13,7 +13,9 @@ from hybridsched.backends.gpu.cuda import new_event
 from hybridsched.backends.gpu.engine import GpuEngine, OnPiece
 from hybridsched.backends.gpu.timeline import Timeline
 from hybridsched.backends.host_memory import Array
+from hybridsched.model.filler import Filler
 from hybridsched.model.program import Gemm, Loop
+from hybridsched.model.routine import Region
 from hybridsched.model.task import Item, Task, Value
 
 _turns: dict[int, threading.Lock] = collections.defaultdict(threading.Lock)
@@ -40,6 +42,21 @@ def run_task(
     on_host = np.empty(terms.shape, terms.dtype)
     engine.download(terms, on_host)
     return on_host
+
+
+def run_filler(
+    engine: GpuEngine, filler: Filler, region: Region, out: Any, on_piece: OnPiece
+) -> None:
+    room = out if isinstance(out, cupy.ndarray) else engine.empty(out.shape, out.dtype)
+    context = GpuContext(engine, engine.empty((0,), np.dtype(np.uint8)), on_piece)
+    with engine.computing():
+        timeline, stream = Timeline(engine.card), engine.card.compute.stream
+        start = timeline.mark(stream)
+        filler.on_gpu(context, region, room)
+        timeline.end("compute", start, stream)
+        timeline.deliver()
+    if room is not out:
+        engine.download(room, out)
 
 
 class GpuContext:

@@ -1,11 +1,14 @@
 """A lazy expression as a flat list without any values, which is all that a plan depends on."""
 
+import abc
 import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hybridsched.cost.operation import Operand
+from hybridsched.cost.procedure import Procedure
 from hybridsched.cost.profile import Kind
+from hybridsched.model.bounds import Bounds
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression, Shape
 
@@ -37,8 +40,34 @@ class Mix(NamedTuple):
     conjugates: bool = False
 
 
+@dataclass(frozen=True)
+class Applied:
+    """One result of a procedure on the inputs."""
+
+    work: Procedure
+    result: int
+    unpack: Procedure | None
+    """Takes it out of the work's output, if that holds several."""
+    only: Kind | None
+    memory_limit: int | None
+
+
+class Generated(abc.ABC):
+    """An array without inputs, of which any region can be made by itself."""
+
+    @property
+    @abc.abstractmethod
+    def has_gpu_kernel(self) -> bool: ...
+
+    @abc.abstractmethod
+    def part(self, bounds: Bounds) -> Procedure: ...
+
+
+Rule = Product | Mix | Applied | Generated
+
+
 class Entry(NamedTuple):
-    what: Operand | Product | Mix
+    what: Operand | Rule
     shape: Shape
     dtype: DType
     inputs: tuple[int, ...]
@@ -46,7 +75,7 @@ class Entry(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """Its operands are the entries without inputs, in their order."""
+    """Its operands are the entries that are an `Operand`, in their order."""
 
     entries: tuple[Entry, ...]
     roots: tuple[int, ...]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,26 +19,14 @@ from hybridsched.planning.arena import Arena
 from hybridsched.planning.chain import OUTPUT, SCRATCH, Chain, Link, Use
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.cutting import Cutter
-from hybridsched.planning.formulas.grouping import (
-    SHARE_OF_BUDGET,
-    Grain,
-    Group,
-    Grouping,
-    operands_of,
-)
+from hybridsched.planning.formulas.grouping import Grain, Group, Grouping, operands_of
+from hybridsched.planning.formulas.site import Place, Site, halved
 from hybridsched.planning.formulas.sizing import Sizing
 from hybridsched.planning.formulas.terms import Sum, Summand, sums_of
 from hybridsched.planning.graphs import SUM_BYTES_PER_S
 
 _MOST_TILES = 2**14
 _MOST_SUMMANDS = 128  # of one task, which has all their files open
-
-
-class Place(NamedTuple):
-    """One of the graph's arrays, or a dense part of a flat one."""
-
-    array: int
-    offset: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,18 +46,10 @@ def compile_formula(sizing: Sizing, grain: Grain) -> Compiled:
 class _Compiler:
     def __init__(self, sizing: Sizing, grain: Grain) -> None:
         self._sizing, self._grain = sizing, grain
-        self._entries = entries = sizing.formula.entries
-        leaves = [position for position, entry in enumerate(entries) if not entry.inputs]
-        self._leaves = {position: Place(number) for number, position in enumerate(leaves)}
-        self._made: dict[int, Place] = {}
-        self._operands = {i: sizing.operands[position] for i, position in enumerate(leaves)}
-        self._shapes = {i: entries[position].shape for i, position in enumerate(leaves)}
+        self._site = site = Site(sizing, grain.may_cut)
+        self._entries, self._leaves, self._made = site.entries, site.leaves, site.made
         self._constants: dict[object, tuple[int, NDArray[Any]]] = {}
         self._interned: dict[object, Any] = {}
-        self._tasks: list[Task] = []
-        self._host_bytes = 0
-        budgets = (device.memory_bytes for device in sizing.devices if device.kind == "gpu")
-        self._gpu_room = min(budgets, default=2**63) // SHARE_OF_BUDGET
 
     def run(self) -> Compiled:
         sizing, roots = self._sizing, self._sizing.formula.roots
@@ -81,18 +61,20 @@ class _Compiler:
             for factor in summand.factors:
                 self._constant(factor, summand.work.dtype)
         grouping = Grouping(sizing, self._grain, sums)
+        site, first = self._site, len(self._leaves) + len(self._constants)
+        site.first_free = first + len(grouping.groups)
         for group in grouping.groups:
-            target = len(self._leaves) + len(self._constants) + group.number
-            if len(group.sums) > 1:
+            target = first + group.number
+            if not group.sums[0].summands:
+                site.apply(group.sums[0].position, group.sums[0].only)
+            elif len(group.sums) > 1:
                 self._bundle(group, target, grouping)
             else:
                 self._single(group, target)
-        places = tuple(self._made[root] for root in roots)
-        results = tuple(dict.fromkeys(place.array for place in places))
-        host_bytes = self._host_bytes - sum(map(self._nbytes, results))
-        graph = Graph(tuple(self._tasks), self._shapes, results, host_bytes)
+        places = tuple(self._made.get(root) or site.place(root) for root in roots)
+        graph = site.graph(tuple(dict.fromkeys(place.array for place in places)))
         constants = tuple(value for _, value in self._constants.values())
-        is_cut = any(group.parts > 1 for group in grouping.groups)
+        is_cut = site.has_chosen_tiles or any(group.parts > 1 for group in grouping.groups)
         return Compiled(graph, constants, places, is_cut, grouping.has_chains)
 
     def _bundle(self, group: Group, target: int, grouping: Grouping) -> None:
@@ -121,14 +103,14 @@ class _Compiler:
                     arena.give(
                         (draft.inside[read].offset or 0) * dtype.itemsize, grouping.nbytes(read)
                     )
-        self._declare(target, shape, dtype)
+        self._site.declare(target, shape, dtype)
         chain = Chain(tuple(draft.links), shape, dtype, arena.nbytes // dtype.itemsize)
         self._add("batch", chain, draft, target, bounds_of(None, shape), group.sums[0].only)
 
     def _single(self, group: Group, target: int) -> None:
         (each,), parts = group.sums, group.parts
         summands, work = each.summands, each.summands[0].work
-        self._declare(target, work.shape, work.dtype)
+        self._site.declare(target, work.shape, work.dtype)
         if len(summands) > 1:
             self._cut_sum(each, target, parts)
         else:
@@ -138,7 +120,8 @@ class _Compiler:
             for piece in pieces(cuts):
                 bounds = bounds_of(region_of(work.tree.output, cuts, piece), work.shape)
                 self._task(name, each, [(summands[0], cuts)], piece, target, bounds)
-                self._host_bytes += is_sliced * math.prod(extents(bounds)) * work.dtype.itemsize
+                nbytes = math.prod(extents(bounds)) * work.dtype.itemsize
+                self._site.partial_bytes += is_sliced * nbytes
         self._made[each.position] = Place(target)
 
     def _shares(self, work: Contraction, kind: Kind, parts: int) -> tuple[Cut, ...]:
@@ -151,8 +134,8 @@ class _Compiler:
     def _cut_sum(self, each: Sum, target: int, parts: int) -> None:
         """Into tiles that can accumulate on a GPU, and those into runs of summands."""
         summands, work = each.summands, each.summands[0].work
-        size, room = math.prod(work.shape), self._gpu_room // work.dtype.itemsize
-        axes = _tiles(
+        size, room = math.prod(work.shape), self._site.gpu_room // work.dtype.itemsize
+        axes = halved(
             work.shape, min(size if each.only == "cpu" else room, size * len(summands) // parts)
         )
         if (tiles := count_pieces(axes)) > _MOST_TILES:
@@ -162,7 +145,7 @@ class _Compiler:
             (one, tuple(Cut(one.work.tree.output[x.label], x.extent, x.chunk) for x in axes))
             for one in summands
         ]
-        self._host_bytes += (runs > 1) * runs * self._nbytes(target)
+        self._site.partial_bytes += (runs > 1) * runs * size * work.dtype.itemsize
         for piece in pieces(axes):
             bounds = bounds_of(region_of(tuple(range(len(work.shape))), axes, piece), work.shape)
             for run in range(runs):
@@ -221,7 +204,7 @@ class _Compiler:
     ) -> Use:
         if at not in self._leaves and at in draft.inside:
             return draft.inside[at]._replace(axes=axes)
-        array, offset = self._leaves.get(at) or self._made[at]
+        array, offset = self._leaves.get(at) or self._site.place(at)
         if offset is None and axes is None:
             return Use(draft.source(array, bounds), shape if bounds is None else extents(bounds))
         return Use(draft.source(array, None), shape, offset, axes, bounds)
@@ -239,17 +222,10 @@ class _Compiler:
         regions = tuple([None if x is None else region_from(x) for _, x in draft.sources])
         is_partial = name in ("slices", "terms")
         output = self._sizing.dense(operation.shape, operation.dtype) if is_partial else None
-        arrays = (*[self._operands[x] for x in sources], output or self._operands[target])
+        arrays = (*[self._site.operands[x] for x in sources], output or self._site.operands[target])
         arrays = self._interned.setdefault(tuple(map(id, arrays)), arrays)
         task = Task(name, operation, sources, regions, target, region_from(bounds), arrays, only)
-        self._tasks.append(task)
-
-    def _declare(self, target: int, shape: Shape, dtype: DType) -> None:
-        self._shapes[target], self._operands[target] = shape, self._sizing.dense(shape, dtype)
-        self._host_bytes += self._nbytes(target)
-
-    def _nbytes(self, array: int) -> int:
-        return math.prod(self._shapes[array]) * self._operands[array].dtype.itemsize
+        self._site.tasks.append(task)
 
     def _constant(self, factor: Any, dtype: DType) -> int:
         key = repr(factor), dtype
@@ -258,7 +234,7 @@ class _Compiler:
             value = np.array(int(factor) % 2**64, np.uint64) if dtype.kind in "iu" else factor
             with np.errstate(over="ignore"):
                 self._constants[key] = array, np.asarray(value).astype(dtype)
-            self._operands[array] = self._sizing.dense((), dtype)
+            self._site.operands[array] = self._sizing.dense((), dtype)
         return self._constants[key][0]
 
 
@@ -278,12 +254,3 @@ class _Draft:
         if position == len(self.sources):
             self.sources.append((array, bounds))
         return position
-
-
-def _tiles(shape: Shape, elements: int) -> tuple[Cut, ...]:
-    """Cuts of the axes, the longest halved first, so that a tile has at most `elements`."""
-    chunks = list(shape)
-    while math.prod(chunks) > max(elements, 1):
-        longest = chunks.index(max(chunks))
-        chunks[longest] = -(-chunks[longest] // 2)
-    return tuple(Cut(i, *pair) for i, pair in enumerate(zip(shape, chunks)) if pair[0] > pair[1])

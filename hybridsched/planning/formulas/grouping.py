@@ -64,6 +64,11 @@ class Grouping:
 
     def _place(self, each: Sum) -> None:
         sizing, group_of, operands = self._sizing, self.group_of, operands_of(each)
+        if not each.summands:  # a procedure shares its tasks with nothing
+            group_of[each.position] = Group(len(self.groups), Timed(0.0, "cpu"), 1, False, None)
+            self.groups.append(group_of[each.position])
+            self.groups[-1].sums.append(each)
+            return
         timed, nbytes = self._time(each), self.nbytes(each.position)
         read = [group_of[at] for at in operands if at in group_of]
         latest = max(read, key=lambda group: group.number, default=None)
@@ -112,4 +117,4 @@ class Grouping:
 
 
 def operands_of(each: Sum) -> list[int]:
-    return [at for summand in each.summands for at in summand.operands]
+    return [*each.inputs, *[at for summand in each.summands for at in summand.operands]]

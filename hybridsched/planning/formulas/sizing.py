@@ -1,10 +1,11 @@
 """Decides how coarse a formula's tasks are: which steps are bundled, and which are cut."""
 
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from hybridsched.model.dtypes import DType, compute_dtype
 from hybridsched.model.network import dense_strides
 from hybridsched.planning.chain import Use, viewed
 from hybridsched.planning.contraction import Contraction
-from hybridsched.planning.formulas.formula import Formula, Product
+from hybridsched.planning.formulas.formula import Applied, Formula, Product
 from hybridsched.planning.graphs import LONGEST_TASK_S, least_task_s, most_tasks
 from hybridsched.planning.tree import Tree
 
@@ -63,7 +64,7 @@ class Sizing:
         self._level_s: defaultdict[tuple[int, Kind], float] = defaultdict(float)
         for position, (what, _, _, inputs) in enumerate(entries):
             below = max([self.depth[each] for each in inputs], default=0)
-            self.depth.append(below + isinstance(what, Product))
+            self.depth.append(below + isinstance(what, Product | Applied))
             if isinstance(what, Product):
                 timed = self.timed[position] = self._time_product(position, what)
                 self._level_s[self.depth[-1], timed.kind] += timed.seconds
@@ -76,6 +77,16 @@ class Sizing:
     @property
     def grain_s(self) -> float:
         return least_task_s(self._busiest_count) if self.is_remote else _LOCAL_GRAIN_S
+
+    @functools.cached_property
+    def task_devices(self) -> list[Device]:
+        """Half of a budget may go to the arrays that wait between tasks."""
+        return [replace(each, memory_bytes=each.memory_bytes // 2) for each in self.devices]
+
+    def nbytes(self, position: int) -> int:
+        return (
+            math.prod(self.formula.entries[position].shape) * self.operands[position].dtype.itemsize
+        )
 
     def plain(self, position: int) -> Contraction:
         entry = self.formula.entries[position]
@@ -130,7 +141,7 @@ class Sizing:
     def single_waves(self, scheduler_s: float) -> Iterator[Iterator[float]]:
         """One bundle a device, where more would wait for the scheduler. Later ones may be less."""
         devices = self._busiest_count
-        if scheduler_s and devices > 1 and self.total_s <= 8 * devices * self.grain_s:
+        if scheduler_s and devices > 1 and 0 < self.total_s <= 8 * devices * self.grain_s:
             count = max(min(devices, int(math.sqrt(2 * self.total_s / scheduler_s))), 1)
             mean_s = self.total_s / count
             tapered = (mean_s + ((count - 1) / 2 - k) * scheduler_s for k in range(count))

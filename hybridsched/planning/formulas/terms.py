@@ -16,7 +16,7 @@ from hybridsched.model.dtypes import DType, compute_dtype
 from hybridsched.model.network import Term, volume
 from hybridsched.planning.chain import copying
 from hybridsched.planning.contraction import Contraction
-from hybridsched.planning.formulas.formula import Entry, Formula, Mix, Product
+from hybridsched.planning.formulas.formula import Applied, Entry, Formula, Generated, Mix, Product
 from hybridsched.planning.tree import Tree
 
 _FREE_BITS = 10  # by which moving factors may shift the values in between
@@ -37,7 +37,10 @@ class Summand(NamedTuple):
 class Sum(NamedTuple):
     position: int
     summands: list[Summand]
+    """None for a procedure's result."""
     only: Kind | None
+    inputs: tuple[int, ...] = ()
+    """The positions that a procedure reads."""
 
 
 class _View(NamedTuple):
@@ -70,9 +73,13 @@ class _Expansion:
     def run(self) -> list[Sum]:
         sums = []
         for position in reversed(range(len(self._entries))):
-            if position in self._stored and (
-                self._entries[position].inputs or position in self._roots
-            ):
+            what, _, _, inputs = self._entries[position]
+            if position not in self._stored or isinstance(what, Generated):
+                continue
+            if isinstance(what, Applied):
+                self._stored.update(inputs)
+                sums.append(Sum(position, [], what.only, inputs))
+            elif inputs or position in self._roots:
                 sums.append(self._sum(position))
         return sums[::-1]
 
@@ -107,6 +114,8 @@ class _Expansion:
 
     def _merges(self, position: int, dtype: DType, only: Kind | None) -> bool:
         what, _, own_dtype, _ = self._entries[position]
+        if isinstance(what, Applied):
+            return False
         is_free = self._readers[position] == 1 and position not in self._roots
         clashes = isinstance(what, Product) and only and what.only not in (None, only)
         return is_free and own_dtype == dtype and not clashes and position not in self._apart

@@ -16,6 +16,7 @@ from distributed import Client, Future
 
 from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.cost.own_task import OwnTask
+from hybridsched.cost.procedure import Procedure
 from hybridsched.cost.profile import Device
 from hybridsched.errors import ClusterError, JobCancelledError
 from hybridsched.model.dtypes import DType
@@ -290,6 +291,6 @@ class Dispatcher:
 
 def _prefix(ticket: Ticket, name: str) -> str:
     """Dask ends a task's name at the first word that is not all letters."""
-    if isinstance(ticket.operation, OwnTask):
+    if isinstance(ticket.operation, OwnTask | Procedure):
         return "-".join(("task", *re.findall(r"[^\W\d_]+", name), ticket.kind))
     return "sum-slices" if name == "sum" else f"contract-{name}-{ticket.kind}"

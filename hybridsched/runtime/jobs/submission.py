@@ -26,6 +26,7 @@ from hybridsched.runtime.lazy.products import roots_of
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.orders import prepare
 from hybridsched.runtime.request import Options, parse_host_limit
+from hybridsched.runtime.solvers.remote import ask_for_solvers
 from hybridsched.scheduling.router import Schedule, Snapshot
 from hybridsched.scheduling.simulator import simulate
 
@@ -114,6 +115,8 @@ class Submission:
                 job = Job(None, self._started_s, wanted.reporter())
                 job._finish(deliver)
                 return job
+            if dtypes := wanted.calibrated_dtypes:
+                ask_for_solvers(facilities.client, self._members, dtypes)
             planned = drafting.draft_graph(wanted, snapshot, self._shared)
             schedule = self._fitted(planned.schedule)
             operands = [*map(drafting.by_reference, wanted.leaves), *planned.compiled.constants]

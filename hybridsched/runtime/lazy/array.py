@@ -13,8 +13,9 @@ import numpy as np
 
 from hybridsched.errors import InputError
 from hybridsched.model.dtypes import DType, numeric_dtype
+from hybridsched.model.filler import Filler
 from hybridsched.model.network import Shape
-from hybridsched.planning.formulas.formula import Mix, Product
+from hybridsched.planning.formulas.formula import Applied, Mix, Product, Rule
 from hybridsched.runtime.arrays import Blocked, as_operand
 from hybridsched.storage import Stored, locate
 
@@ -33,7 +34,7 @@ class Step(NamedTuple):
     """A lazy array with its inputs by token, so that a long chain pickles without recursion."""
 
     token: str
-    what: Leaf | Product | Mix
+    what: Leaf | Rule
     shape: Shape
     dtype: DType
     inputs: tuple[str, ...]
@@ -51,7 +52,7 @@ class Lazy:
 
     def __init__(
         self,
-        what: Leaf | Product | Mix,
+        what: Leaf | Rule,
         shape: Shape,
         dtype: DType,
         inputs: tuple["Lazy", ...] = (),
@@ -62,6 +63,7 @@ class Lazy:
         self._task: Any = None
         """In Dask's graph, once that has been asked for."""
         name = "array" if not inputs else "contract" if isinstance(what, Product) else "sum"
+        name = what.work.name if isinstance(what, Applied) else name
         self._token = token or f"{name}-0{_process}{os.getpid():x}f{next(_serials):x}"
 
     @property
@@ -178,12 +180,16 @@ class Lazy:
 
 
 def lazy(value: Any) -> Lazy:
-    """A lazy array of an array, a memory map, a Dask array, or a path to .npy, HDF5 or Zarr.
+    """A lazy array of an array, a memory map, a Dask array, a `Filler`, or a path to a file.
 
-    Those are not read until it is computed. A path into a file is like "data.h5:/group/a".
+    Those are not read until it is computed. A path into .npy, HDF5 or Zarr is like "data.h5:/a".
     """
     if isinstance(value, Lazy):
         return value
+    if isinstance(value, Filler):
+        from hybridsched.runtime.lazy.filling import filled
+
+        return filled(value)
     key: Hashable
     if isinstance(value, str | os.PathLike | Stored):
         value = key = value if isinstance(value, Stored) else locate(value)
@@ -209,7 +215,7 @@ def is_dask_array(value: object) -> bool:
 
 
 def interned(
-    key: Hashable, what: Leaf | Product | Mix, shape: Shape, dtype: DType, inputs: tuple[Lazy, ...]
+    key: Hashable, what: Leaf | Rule, shape: Shape, dtype: DType, inputs: tuple[Lazy, ...]
 ) -> Lazy:
     if (known := _known.get(key)) is None:
         known = _known[key] = Lazy(what, shape, dtype, inputs)

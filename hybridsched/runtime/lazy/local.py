@@ -1,6 +1,7 @@
 """Plans and runs lazy arrays on the devices of this process."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ from hybridsched.runtime.lazy.planner import Planned, Wanted, plan_formula
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.report import Report
 from hybridsched.runtime.request import Options, check_will_end
+from hybridsched.runtime.solvers.records import know_solvers
 from hybridsched.runtime.spill import on_disk
 from hybridsched.runtime.timeline import Timeline
 from hybridsched.scheduling.router import Snapshot
@@ -121,6 +123,8 @@ class GraphPlan:
             absent = {"gpu": "the work is shorter than a launch"}
             return Snapshot((cpu,), absent=absent, host_bytes=host_bytes)
         devices = placement.usable_devices(options)
+        for device, dtype in itertools.product(devices, wanted.calibrated_dtypes):
+            know_solvers(device.name, dtype)
         self._gpus = [device.name for device in devices if device.kind == "gpu"]
         residents = (x for x in wanted.leaves if isinstance(x, Resident) and x.devices == (HOST,))
         arriving = sum(each.nbytes for each in residents)
@@ -132,7 +136,7 @@ class GraphPlan:
 
     def _is_trivial(self) -> bool:
         """Even without a path, the work is too short for any GPU."""
-        left = _TRIVIAL_MULTIPLY_ADDS
+        left = _TRIVIAL_MULTIPLY_ADDS - sum(x.work.multiply_adds for x in self._wanted.applied)
         for node in self._wanted.nodes:
             sizes = (
                 node._what.expression.network.sizes

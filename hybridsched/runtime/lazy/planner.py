@@ -12,7 +12,7 @@ from hybridsched.cost.operation import Operand
 from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
-from hybridsched.planning.formulas.formula import Entry, Formula, Product
+from hybridsched.planning.formulas.formula import Applied, Entry, Formula, Product
 from hybridsched.planning.formulas.graphs import Compiled, compile_formula
 from hybridsched.planning.formulas.grouping import Grain
 from hybridsched.planning.formulas.sizing import Sizing
@@ -49,10 +49,12 @@ class Wanted:
         self.nodes = in_order([root for root in roots if root.size])
         self.leaves = [x._what.value for x in self.nodes if isinstance(x._what, Leaf)]
         self.products = {x._what for x in self.nodes if isinstance(x._what, Product)}
-        self.kinds = {each.only for each in self.products} if options.device == "auto" else set()
+        self.applied = {x._what for x in self.nodes if isinstance(x._what, Applied)}
+        asking: list[Product | Applied] = [*self.products, *self.applied]
+        self.kinds = {each.only for each in asking} if options.device == "auto" else set()
         """What the contractions themselves asked for, unless the caller has overruled them."""
         device = next(iter(self.kinds)) if len(self.kinds) == 1 else None
-        limits = [each.memory_limit for each in self.products if each.memory_limit]
+        limits = [each.memory_limit for each in asking if each.memory_limit]
         limit = options.memory_limit or min(limits, default=None)
         self.options = replace(options, device=device or options.device, memory_limit=limit)
         self.host_limit = host_limit or limit
@@ -60,6 +62,11 @@ class Wanted:
     @property
     def result_bytes(self) -> int:
         return sum(root.nbytes for root in self.roots)
+
+    @property
+    def calibrated_dtypes(self) -> set[DType]:
+        """Those whose factorisations and solves must have been measured before it is planned."""
+        return {x for each in self.applied if (x := each.work.calibrated_dtype) is not None}
 
     def formula(self, describe: Callable[[Any], Operand]) -> Formula:
         position = {node._token: i for i, node in enumerate(self.nodes)}

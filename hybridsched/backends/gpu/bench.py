@@ -1,0 +1,246 @@
+"""Dense linear algebra on one GPU. Each task has a stream, so that the narrow kernels of one task's
+factorisation run beside the products of another."""
+
+import contextlib
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.resources import files
+from typing import Any, Self
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from hybridsched.backends import tracing
+from hybridsched.backends.bench import Argument, Bench, OnPiece
+from hybridsched.backends.gpu import cublas
+from hybridsched.backends.gpu.cuda import Card, array_at, new_event
+from hybridsched.backends.gpu.cusolver import Cusolver
+from hybridsched.backends.gpu.engine import GpuEngine
+from hybridsched.backends.gpu.launching import KernelLaunch
+from hybridsched.backends.gpu.timeline import Timeline
+from hybridsched.backends.host_memory import Array
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape
+
+_SIDE, _THREADS, _MOST_BLOCKS = 32, 256, 2**16
+_ELEMENTS = {4: "float", 8: "double", 16: "double2"}
+
+_idle: defaultdict[tuple[Card, bool], list["_Lane"]] = defaultdict(list)
+
+
+class _Lane:
+    """A stream with its handles. Like the CUDA context, it is kept and counts toward no budget."""
+
+    def __init__(self, is_urgent: bool) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if is_urgent else 0)
+        self._workspace = cupy.cuda.Memory(cublas.WORKSPACE_BYTES)
+        self.handle = cublas.create_handle(self.stream.ptr, self._workspace.ptr)
+
+    @functools.cached_property
+    def solver(self) -> Cusolver:
+        return Cusolver(self.stream.ptr)
+
+
+@functools.cache
+def _kernel(card: Card, itemsize: int, name: str) -> Any:
+    return _module(card, itemsize).get_function(name)
+
+
+@functools.cache
+def _module(card: Card, itemsize: int) -> Any:
+    source = files(__package__).joinpath("bench.cu").read_text(encoding="utf-8")
+    code = f"#define ELEMENT {_ELEMENTS[itemsize]}\n{source}"
+    return cupy.RawModule(code=code, options=("--std=c++17",))
+
+
+class GpuBench(Bench):
+    def __init__(self, engine: GpuEngine, dtype: DType, on_piece: OnPiece, is_urgent: bool) -> None:
+        super().__init__(dtype, on_piece)
+        self._engine, self._card, self._is_urgent = engine, engine.card, is_urgent
+        self._rooms = [[], []]
+        self._kept: list[Any] = []
+        self._scratch = self._last_turn = None
+        self._is_busy = False
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._card.current())
+            idle = _idle[self._card, self._is_urgent]
+            try:
+                self._lane = idle.pop()
+            except IndexError:
+                self._lane = _Lane(self._is_urgent)
+            stack.callback(idle.append, self._lane)
+            self._stream = self._lane.stream
+            self._timeline = None if tracing.active.spans is None else Timeline(self._card)
+            stack.callback(self._end)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def holds(self, array: Any) -> bool:
+        return isinstance(array, cupy.ndarray)
+
+    def empty(self, shape: Shape) -> Any:
+        self._kept.append(self._card.allocate(math.prod(shape) * self.dtype.itemsize))
+        return array_at(self._kept[-1], shape, self.dtype)
+
+    def turn(self) -> None:
+        """The rooms of the turn before last are filled while the last one computes."""
+        super().turn()
+        self._rooms.reverse()
+        before, self._last_turn = self._last_turn, new_event(self._stream)
+        if before is not None:
+            before.synchronize()
+
+    def load(self, source: Any, room: Any) -> None:
+        if not self.holds(source):
+            self.wait()
+        self._fill(source, room)
+
+    def store(self, room: Any, out: Any) -> None:
+        self.wait()
+        if self.holds(out):
+            self._fill(room, out) if self.holds(room) else self._engine.upload(room, out)
+        elif self.holds(room):
+            self._engine.download(room, out)
+        else:
+            out[...] = room
+
+    def on_host(self, array: Any) -> Array:
+        if not self.holds(array):
+            return np.asarray(array)
+        self.store(array, host := np.empty(array.shape, array.dtype))
+        return host
+
+    def diagonal(self, a: Any) -> Array:
+        (address, pitch), size = self._matrix(a), a.itemsize
+        host, kind = np.empty(min(a.shape), a.dtype), runtime.memcpyDeviceToHost
+        room = self._room(host.nbytes)
+        self._launch("copy", -(-len(host) // _SIDE), room, 1, address, pitch + 1, 1, len(host), 1)
+        runtime.memcpyAsync(host.ctypes.data, room, len(host) * size, kind, self._stream.ptr)
+        self.wait()
+        return host
+
+    def transpose(self, a: Any, cleared: int = 0) -> None:
+        self._launch("transpose", (-(-len(a) // _SIDE)) ** 2, *self._matrix(a), len(a), cleared)
+
+    def conjugate(self, a: Any) -> None:
+        with self._computing(), self._stream:
+            cupy.conjugate(a, out=a)
+
+    def spoil(self, a: Any) -> None:
+        with self._computing(), self._stream:
+            a.fill(np.nan)
+
+    def gather(self, to: Any, source: Any, rows: Array) -> None:
+        self._move_rows(to, source, rows, False)
+
+    def scatter(self, to: Any, rows: Array, source: Any) -> None:
+        self._move_rows(to, source, rows, True)
+
+    def lu(self, columns: Any) -> Array:
+        (count, length), (address, pitch) = columns.shape, self._matrix(columns)
+        with self._computing():
+            pivots = self._lane.solver.lu(self.dtype, length, count, address, pitch, self._room)
+        self._stream.synchronize()
+        return np.clip(self._read(pivots, count, np.int64) - 1, 0, length - 1).astype(np.int32)
+
+    def _cholesky(self, a: Any, lower: bool) -> int:
+        """cuSOLVER is quicker on what it sees as the lower triangle."""
+        if lower:
+            self.transpose(a)
+        with self._computing():
+            status = self._lane.solver.cholesky(self.dtype, len(a), *self._matrix(a), self._room)
+        if lower:
+            self.transpose(a, cleared=1)
+        else:
+            self._launch("clear", len(a), *self._matrix(a), len(a), -1)
+        return int(self._read(status, 1, np.int32)[0])
+
+    def _fill(self, source: Any, room: Any) -> None:
+        if not room.size:
+            return
+        if not self.holds(source):
+            steps = source.strides
+            if steps and len(source) == source.shape[1] and abs(steps[0]) < abs(steps[1]):
+                self._engine.upload(source.T, room)
+                self.transpose(room)
+            else:
+                self._engine.upload(source, room)
+        elif source.dtype == room.dtype == self.dtype and self._is_aligned(source):
+            (rows, columns), steps = room.shape, [x // room.itemsize for x in source.strides]
+            blocks = -(-rows // _SIDE) * -(-columns // _SIDE)
+            self._launch(
+                "copy", blocks, *self._matrix(room), source.data.ptr, *steps, rows, columns
+            )
+        else:
+            with self._computing(), self._stream:
+                cupy.copyto(room, source, casting="unsafe")
+
+    def _move_rows(self, to: Any, source: Any, rows: Array, scatters: bool) -> None:
+        if not (elements := len(rows) * to.shape[1]):
+            return
+        rows, kind = np.ascontiguousarray(rows, np.int64), runtime.memcpyHostToDevice
+        index = self._room(rows.nbytes)
+        runtime.memcpyAsync(index, rows.ctypes.data, rows.nbytes, kind, self._stream.ptr)
+        blocks, sides = min(-(-elements // _THREADS), _MOST_BLOCKS), (len(rows), to.shape[1])
+        matrices = *self._matrix(to), *self._matrix(source)
+        self._launch("move_rows", blocks, *matrices, index, *sides, scatters)
+
+    def _room(self, nbytes: int) -> int:
+        """The address of scratch memory, which holds until the next is asked for."""
+        scratch: Any = self._scratch
+        if scratch is None or scratch.mem.size < nbytes:
+            self.wait()
+            self._scratch = scratch = None
+            self._scratch = scratch = self._card.allocate(nbytes)
+        return scratch.ptr
+
+    def _read(self, address: int, count: int, dtype: Any) -> Array:
+        host, kind = np.empty(count, dtype), runtime.memcpyDeviceToHost
+        runtime.memcpyAsync(host.ctypes.data, address, host.nbytes, kind, self._stream.ptr)
+        self._stream.synchronize()
+        return host
+
+    def _launch(self, name: str, blocks: int, *arguments: int) -> None:
+        function = _kernel(self._card, self.dtype.itemsize, name).kernel.ptr
+        with self._computing():
+            KernelLaunch(function, blocks, _THREADS, 0, arguments, False)(self._stream.ptr)
+
+    def _blas(self, name: str, *arguments: Argument) -> None:
+        with self._computing():
+            cublas.call(name, self.dtype, self._lane.handle, arguments)
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        self._is_busy, timeline = True, self._timeline
+        start = timeline.mark(self._stream) if timeline else None
+        yield
+        self._is_busy = True
+        if timeline:
+            timeline.end("compute", start, self._stream)
+
+    def wait(self) -> None:
+        if self._is_busy:
+            self._stream.synchronize()
+            self._is_busy = False
+
+    def _end(self) -> None:
+        """Nothing may use the memory when it is let go."""
+        self._stream.synchronize()
+        self._kept.clear()
+        self._rooms, self._scratch = [], None
+        if self._timeline:
+            self._timeline.deliver()
+
+    def _address(self, array: Any) -> int:
+        return array.data.ptr
+
+    def _is_aligned(self, array: Any) -> bool:
+        return not any(each % array.itemsize for each in (array.data.ptr, *array.strides))

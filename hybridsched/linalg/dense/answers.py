@@ -1,0 +1,87 @@
+"""Checks a question about one matrix, and sends it the shortest way."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hybridsched.errors import InputError
+from hybridsched.linalg import calls
+from hybridsched.linalg.dense.direct import Direct, direct_call
+from hybridsched.linalg.dense.whole import Whole
+from hybridsched.linalg.questions import Question, working_dtype
+from hybridsched.linalg.settings import Settings
+from hybridsched.model.dtypes import DType
+from hybridsched.model.network import Shape
+from hybridsched.runtime import placement
+from hybridsched.runtime.arrays import Resident, delivered
+from hybridsched.runtime.lazy.array import Lazy, lazy
+
+Form = tuple[Shape, DType]
+
+_NUMPY = frozenset({np.ndarray})
+
+
+def answer(
+    question: Question, operands: Sequence[Any], settings: Settings, tile: int | None = None
+) -> tuple[Any, ...]:
+    """The operands are arrays of any kind. A status is a NumPy scalar if the others are NumPy's."""
+    options, cluster, report = settings
+    forms, kinds = [(each.shape, each.dtype) for each in operands], set(map(type, operands))
+    is_plain = kinds == _NUMPY and cluster is None and not (options.memory_limit or report or tile)
+    if is_plain and (direct := _direct(question, options.device, *forms)):
+        return direct(*operands)
+    work, results = _whole(question, tile, *forms), None
+    if not (work.n and math.prod(work.results[0].shape)):
+        return _empty(work, operands)
+    if question.kind == "lu_factor" and cluster is None and _may_have_any_order(operands[0]):
+        if results := calls.as_one_task(_transposed(work), operands, settings):
+            results[0] = results[0].T
+    elif cluster is None and Lazy not in kinds:
+        results = calls.as_one_task(work, operands, settings)
+    results = results or calls.as_graph(work, operands, settings)
+    if question.return_info and type(results[-1]) is np.ndarray:
+        results[-1] = results[-1][()]
+    return tuple(results)
+
+
+@functools.lru_cache(maxsize=4096)
+def _direct(question: Question, device: str, *forms: Form) -> Direct | None:
+    return direct_call(_whole(question, None, *forms), device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _whole(question: Question, tile: int | None, *forms: Form) -> Whole:
+    (shape, dtype), (b_shape, b_dtype) = forms[0], forms[-1]
+    if len(shape) != 2 or shape[0] != shape[1]:
+        raise InputError(f"a must be a square matrix, but has shape {shape}")
+    n = shape[0]
+    if not question.is_solve:
+        return Whole(question, n, 0, working_dtype(a=dtype), tile=tile)
+    if b_shape[:1] != (n,):
+        raise InputError(f"a has shape {shape}, so b needs {n} rows, but has shape {b_shape}")
+    if question.kind == "lu_solve" and (forms[1][0] != (n,) or forms[1][1].kind not in "iu"):
+        given = f"{forms[1][1]} of shape {forms[1][0]}"
+        raise InputError(f"piv must be {n} integers, one for each row, but is {given}")
+    columns, dtype = math.prod(b_shape[1:]), working_dtype(a=dtype, b=b_dtype)
+    return Whole(question, n, columns, dtype, len(b_shape) == 1, tile)
+
+
+@functools.lru_cache(maxsize=4096)
+def _transposed(work: Whole) -> Whole:
+    return replace(work, is_transposed=True)
+
+
+def _empty(work: Whole, operands: Sequence[Any]) -> tuple[Any, ...]:
+    results = [np.zeros(*each) for each in work.results]
+    if Lazy in map(type, operands):
+        return tuple(map(lazy, results))
+    return tuple([delivered(placement.result_home(operands, None), each) for each in results])
+
+
+def _may_have_any_order(operand: Any) -> bool:
+    """Resident and lazy results lie in C order. Others keep LAPACK's, as SciPy's do."""
+    return not isinstance(operand, Lazy | Resident)

@@ -1,0 +1,1 @@
+"""Lends devices to procedures, and measures their factorisations and solves."""

@@ -1,0 +1,39 @@
+"""Asks a cluster's workers for their measurements of factorisations and solves."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from distributed import Client, Worker
+
+from hybridsched.cost.records import solvers_from_record, solvers_to_record
+from hybridsched.model.dtypes import DType
+from hybridsched.runtime import plain_worker
+from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.roster import Member
+from hybridsched.runtime.solvers.records import know_solvers
+
+
+def ask_for_solvers(client: Client, members: Sequence[Member], dtypes: Iterable[DType]) -> None:
+    """Like workers share a profile, so one answers for all. If it leaves, estimates serve."""
+    for member, dtype in itertools.product(members, dtypes):
+        profile, address = member.device.profile, member.address
+        if dtype.name not in profile.solvers:
+            with contextlib.suppress(OSError, KeyError):
+                answers = client.run(_answer, profile.kind, dtype.name, workers=[address])
+                if solvers := solvers_from_record(answers[address]):
+                    profile.solvers[dtype.name] = solvers
+
+
+async def _answer(kind: str, dtype: str, dask_worker: Worker) -> Any:
+    def measure() -> Any:
+        share = plain_worker.shares.get(dask_worker.address)
+        gpu = share.gpu if share else None
+        local = CPU if kind == "cpu" else gpu or this_machine().require_gpus()[0]
+        solvers = know_solvers(local, np.dtype(dtype))
+        return solvers and solvers_to_record(solvers)
+
+    return await asyncio.to_thread(measure)
