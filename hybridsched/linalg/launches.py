@@ -49,7 +49,7 @@ def multiply(
         _with_numpy(left, right, positions[~is_small], working, rooms)
     else:
         flat = _on_gpu(left, right, positions, stacks, home, working)
-    return stacks.views(_delivered(flat, dtype, goal))
+    return stacks.views(brought(flat, dtype, goal))
 
 
 def _with_numpy(
@@ -73,7 +73,7 @@ def _on_gpu(
     return flat
 
 
-def _delivered(flat: Any, dtype: DType, home: str) -> Any:
+def brought(flat: Any, dtype: DType, home: str) -> Any:
     """In the result's dtype and place."""
     if homes(flat) != (home,):
         flat = on_host(flat)
@@ -100,18 +100,17 @@ def _table(
     """With the copies that it points to, which must outlive the launch."""
     table, copies = np.empty((ragged.FIELDS, len(positions)), np.int64), []
     for matrices, field in ((left, ragged.A), (right, ragged.B)):
-        fields = table[field : field + 3]
-        if layouts := matrices.layouts_in(home, dtype):
-            fields[0], fields[1:] = layouts.addresses[positions], layouts.strides.take(positions, 1)
-        else:
-            copies.append(_stage(matrices, positions, home, dtype, fields))
+        copies.append(locate(matrices, positions, home, dtype, table[field : field + 3]))
     table[ragged.C], table[ragged.COLUMNS] = addresses, right.shapes[1][positions]
     table[[ragged.ROWS, ragged.DEPTH]] = left.shapes.take(positions, 1)
     return table, copies
 
 
-def _stage(matrices: Matrices, positions: Array, home: str, dtype: DType, fields: Array) -> Any:
-    """Bring matrices to `home` and `dtype`, and fill in their addresses and strides."""
+def locate(matrices: Matrices, positions: Array, home: str, dtype: DType, fields: Array) -> Any:
+    """Fill in the matrices' addresses and strides in `home` and `dtype`. Returns any copies."""
+    if layouts := matrices.layouts_in(home, dtype):
+        fields[0], fields[1:] = layouts.addresses[positions], layouts.strides.take(positions, 1)
+        return None
     if home == HOST:
         layouts = matrix_lists.of_numpy(arrays := _on_host(matrices, positions, dtype))
         assert layouts is not None

@@ -37,7 +37,7 @@ def multiply_lists(
     if len(a) != len(b):
         raise InputError(f"a has {len(a):,} matrices but b has {len(b):,}")
     left, right = Matrices.checked(a, "a"), Matrices.checked(b, "b")
-    if (wrong := _first(left.shapes[1] != right.shapes[0])) is not None:
+    if (wrong := first_true(left.shapes[1] != right.shapes[0])) is not None:
         x, y = left.items[wrong].shape, right.items[wrong].shape
         raise InputError(
             f"a[{wrong}] has shape {x} and b[{wrong}] has shape {y}: "
@@ -65,14 +65,14 @@ def multiply_lists(
 def _in_process(
     left: Matrices, right: Matrices, out: Matrices | None, dtype: DType, options: Options
 ) -> list[Any]:
-    home, working = _home(left, right, dtype, options), compute_dtype(dtype)
-    goal = _result_home(left, right) if out is None else min(out.homes - {HOST}, default=HOST)
+    home, working = working_home(left.homes | right.homes, dtype, options), compute_dtype(dtype)
+    goal = result_home([left, right]) if out is None else min(out.homes - {HOST}, default=HOST)
     shapes, depths = np.stack([left.shapes[0], right.shapes[1]]), left.shapes[1]
     # Results count while they wait for another dtype, another device or `out`.
     rooms = (working != dtype) + (out is not None or goal not in (None, home))
     needs = launches.staged_bytes(left, right, home, working)
     needs += rooms * shapes.prod(0) * working.itemsize
-    budget = _budget(home, int(needs.sum()), options)
+    budget = launch_budget(home, int(needs.sum()), options)
     work = shapes.prod(0, float) * np.maximum(depths, 1)
     is_routed = (work >= _ROUTED_MULTIPLY_ADDS) | (depths >= _ROUTED_DEPTH) | (needs > budget)
 
@@ -83,7 +83,7 @@ def _in_process(
         return views if goal else [Resident(home, each) for each in views]
 
     results: dict[int, Any] = {}
-    for positions in _rounds(np.flatnonzero(~is_routed), needs, budget):
+    for positions in rounds(np.flatnonzero(~is_routed), needs, budget):
         if len(positions) == len(needs):
             return launch(positions)
         results.update(zip(positions.tolist(), launch(positions)))
@@ -98,8 +98,8 @@ def _product(a: Any, b: Any, out: Any, dtype: DType, options: Options) -> Any:
     return contract("ij,jk->ik", a, b, out=out, dtype=dtype, device=device, memory_limit=limit)
 
 
-def _rounds(positions: Array, needs: Array, budget: int) -> Iterator[Array]:
-    """Runs of products that fit the budget together."""
+def rounds(positions: Array, needs: Array, budget: int) -> Iterator[Array]:
+    """Runs of entries that fit the budget together."""
     ends, start, before = np.cumsum(needs[positions]), 0, 0
     while start < len(positions):
         stop = int(np.searchsorted(ends, before + budget, "right"))
@@ -107,16 +107,16 @@ def _rounds(positions: Array, needs: Array, budget: int) -> Iterator[Array]:
         start, before = stop, ends[stop - 1]
 
 
-def _budget(home: str, needed_bytes: int, options: Options) -> int:
+def launch_budget(home: str, needed_bytes: int, options: Options) -> int:
     free = this_machine().free_bytes(CPU if home == HOST else home, needed_bytes)
     return placement.budget(free / 2, options.memory_limit)  # the rest is for the results
 
 
-def _home(left: Matrices, right: Matrices, dtype: DType, options: Options) -> str:
-    """Small products are computed where they lie, since moving them takes longer than that."""
+def working_home(places: set[str], dtype: DType, options: Options) -> str:
+    """Small matrices are worked on where they lie, since moving them takes longer than that."""
     if options.device == "cpu":
         return HOST
-    gpus = sorted((left.homes | right.homes) - {HOST})
+    gpus = sorted(places - {HOST})
     if options.device == "gpu":
         gpus = gpus or [*this_machine().require_gpus()]
         if not gpu_supports(dtype):
@@ -124,11 +124,11 @@ def _home(left: Matrices, right: Matrices, dtype: DType, options: Options) -> st
     return gpus[0] if gpus and gpu_supports(dtype) else HOST
 
 
-def _result_home(left: Matrices, right: Matrices) -> str | None:
+def result_home(lists: Sequence[Matrices]) -> str | None:
     """None for resident results."""
-    if any(issubclass(kind, Resident) for kind in left.kinds | right.kinds):
+    if any(issubclass(kind, Resident) for each in lists for kind in each.kinds):
         return None
-    return min((left.homes | right.homes) - {HOST}, default=HOST)
+    return min({home for each in lists for home in each.homes} - {HOST}, default=HOST)
 
 
 def _dtype(left: Matrices, right: Matrices, out: Matrices | None, wanted: DType | None) -> DType:
@@ -152,7 +152,7 @@ def _checked_out(out: Any, left: Matrices, right: Matrices) -> Matrices:
         if not (each.flags.writeable if isinstance(each, np.ndarray) else is_cupy(each)):
             raise InputError(f"out[{number}] must be a NumPy or CuPy array that can be written")
     targets, shapes = Matrices.checked(out, "out"), np.stack([left.shapes[0], right.shapes[1]])
-    if (i := _first((targets.shapes != shapes).any(0))) is not None:
+    if (i := first_true((targets.shapes != shapes).any(0))) is not None:
         wanted = tuple(shapes[:, i].tolist())
         raise InputError(f"out[{i}] has shape {out[i].shape} but its result has shape {wanted}")
     return targets
@@ -180,7 +180,7 @@ def _on_cluster(left: Matrices, right: Matrices, cluster: Any, options: Options)
         _on_worker, *arguments, device=options.device, name="matmul", multiply_adds=work
     )
     results = _split(job.result(), np.stack([left.shapes[0], right.shapes[1]]))
-    goal = _result_home(left, right)
+    goal = result_home([left, right])
     return results if goal == HOST else [delivered(goal, each) for each in results]
 
 
@@ -195,5 +195,5 @@ def _split(flat: Array, shapes: Array) -> list[Array]:
     return [flat[start : start + m * n].reshape(m, n) for start, m, n in places]
 
 
-def _first(flags: Array) -> int | None:
+def first_true(flags: Array) -> int | None:
     return int(flags.argmax()) if flags.any() else None
