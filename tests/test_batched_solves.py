@@ -16,11 +16,15 @@ from hybridsched.errors import InputError, MemoryLimitError, SingularError
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 KINDS = ["cholesky", "lu_factor", "solve", "positive", "cho_solve", "lu_solve", "triangular"]
 THRESHOLD = 30
+IS_THOROUGH = settings().max_examples > 100
 
 
 @pytest.fixture(params=["scipy", "loops", pytest.param("gpu", marks=pytest.mark.gpu)])
 def way(request, monkeypatch):
     """The device, with the cores held to one of their two ways."""
+    dtype = request.node.callspec.params.get("dtype")
+    if request.param == "loops" and dtype in ("float32", "complex128") and not IS_THOROUGH:
+        pytest.skip("compiling the same loops for two more dtypes takes several seconds")
     savings = SimpleNamespace(repay=lambda _: request.param == "loops", miss=lambda _: None)
     monkeypatch.setattr(small_solves, "_savings", lambda _: savings)
     return "gpu" if request.param == "gpu" else "cpu"

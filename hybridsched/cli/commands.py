@@ -10,6 +10,7 @@ from hybridsched.cli import jobs, machines, output, results, service
 from hybridsched.cli.mps.commands import dmrg, tebd
 from hybridsched.cli.networks import plan, run
 from hybridsched.cli.options import Json
+from hybridsched.cli.tomography import tomography
 from hybridsched.cli.triples import triples
 from hybridsched.cli.tuning import tune
 from hybridsched.formats.machine_file import check_machine_name, save_machine
@@ -110,6 +111,7 @@ app.command()(jobs.delete)
 app.command()(tebd)
 app.command()(dmrg)
 app.command()(triples)
+app.command()(tomography)
 
 
 def _cell(key: str, value: Any) -> object:

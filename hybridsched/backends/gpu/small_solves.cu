@@ -1,5 +1,5 @@
 // What the kernels of batched factorisations share. It follows block_machine.cu. The caller defines
-// REAL, IS_COMPLEX, and the numbers of the fields and flags that backends/small_solves.py describes.
+// REAL, IS_COMPLEX, and the fields and flags that backends/small_solves.py describes.
 
 typedef long long i64;
 typedef REAL Real;

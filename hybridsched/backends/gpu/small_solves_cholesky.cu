@@ -107,7 +107,8 @@ __device__ inline int solve_rows(Value* tile, Value* head, int columns) {
       if (!status && !is_positive(pivot)) status = k + 1;
       const Root root(pivot);
       x[k] = lane == k ? value_of(root.value) : x[k] * root.inverse;
-      if (lane < WIDTH) head[k * WIDTH + lane] = lane == k ? value_of(root.inverse) : conjugate(x[k]);
+      if (lane < WIDTH)
+        head[k * WIDTH + lane] = lane == k ? value_of(root.inverse) : conjugate(x[k]);
       __syncwarp();
     } else {
       x[k] = x[k] * real_part(head[k * WIDTH + k]);
@@ -127,11 +128,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) cholesky(const 
   const int n = (int)job.field(FIELD_ORDER, blockIdx.x);
   const bool is_lower = job.flags & FLAG_LOWER;
   const Strided a = job.matrix(FIELD_A, blockIdx.x).transposed(!is_lower);
-  const Factor l = {(Value*)job.field(FIELD_FACTOR, blockIdx.x), n, is_lower ? n : 1, is_lower ? 1 : n};
+  Value* corner = (Value*)job.field(FIELD_FACTOR, blockIdx.x);
+  const Factor l = {corner, n, is_lower ? n : 1, is_lower ? 1 : n};
   Value *head = shared_values(), *tile = head + WIDTH * WIDTH + warp * 32 * PITCH;
   for (int p = warp; p < n; p += warps)
     for (int q = lane + (is_lower ? p + 1 : 0); q < (is_lower ? n : p); q += 32)
-      l.corner[p * n + q] = value_of(0);
+      corner[p * n + q] = value_of(0);
 
   for (int left = 0; left < n; left += WIDTH) {
     for (int round = left; round < n; round += 32 * warps) {
@@ -152,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) cholesky(const 
         }
         __syncthreads();
         if (status) {
-          for (int at = threadIdx.x; at < n * n; at += blockDim.x) l.corner[at] = spoilt();
+          for (int at = threadIdx.x; at < n * n; at += blockDim.x) corner[at] = spoilt();
           if (!threadIdx.x) job.report(blockIdx.x, status);
           return;
         }

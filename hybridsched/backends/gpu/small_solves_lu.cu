@@ -20,7 +20,8 @@ extern "C" __global__ void __launch_bounds__(LARGEST) lu(const Job job) {
     const bool has_row = left <= own && own < n;
     Value x[WIDTH];
 #pragma unroll
-    for (int j = 0; j < WIDTH; j++) x[j] = has_row && j < width ? f[own * n + left + j] : value_of(0);
+    for (int j = 0; j < WIDTH; j++)
+      x[j] = has_row && j < width ? f[own * n + left + j] : value_of(0);
     int place = own;
 #pragma unroll
     for (int k = 0; k < WIDTH; k++) {
@@ -78,7 +79,8 @@ extern "C" __global__ void __launch_bounds__(LARGEST) lu(const Job job) {
         for (int i = 0; i < HEIGHT; i++) {
           if (top + i >= n) break;
 #pragma unroll
-          for (int j = 0; j < WIDTH; j++) subtract_product(sums[i], panel[(top + i) * WIDTH + j], x[j]);
+          for (int j = 0; j < WIDTH; j++)
+            subtract_product(sums[i], panel[(top + i) * WIDTH + j], x[j]);
           column[(top + i) * n] = sums[i];
         }
       }

@@ -89,9 +89,10 @@ def split(flat: Any, shapes: Sequence[Shape], starts: Array | None = None) -> li
     if starts is None:
         starts = np.cumsum([0, *map(math.prod, shapes)])[:-1]
     offsets, dtypes = (starts * flat.dtype.itemsize).tolist(), itertools.repeat(flat.dtype)
-    if isinstance(flat, np.ndarray):
-        return [*map(np.ndarray, shapes, dtypes, itertools.repeat(flat), offsets)]
-    return [*map(type(flat), shapes, dtypes, map(flat.data.__add__, offsets))]
+    kind = type(flat)
+    if kind is np.ndarray:
+        return [*map(kind, shapes, dtypes, itertools.repeat(flat), offsets)]
+    return [*map(kind, shapes, dtypes, map(flat.data.__add__, offsets))]
 
 
 def _arrays(values: Any, name: str, count: int) -> Sequence[Any]:

@@ -1,0 +1,77 @@
+// A tile of the covariance of slopes. A block sums the layers for SIDE by SIDE pairs of points, and
+// takes their differences both ways. The points are geometry.py's, and the table turbulence.py's.
+
+const int THREADS = 256, ROWS = SIDE / (THREADS / 32), COLUMNS = SIDE / 32;
+
+struct Point {
+  double x, y, towards_x, towards_y, nearness, gain, noise, slope;
+};
+
+__device__ inline double decorrelation(const double2* __restrict__ table, double square) {
+  const double least = __longlong_as_double((1023ll + LEAST_POWER) << 52);
+  const double most = __longlong_as_double((1023ll + MOST_POWER) << 52);
+  const long long bits = __double_as_longlong(fmin(fmax(square, least), most));
+  const long long rest = bits & ((1ll << (52 - BITS)) - 1);
+  const double within = __longlong_as_double(rest << BITS | 1023ll << 52) - 1.5;
+  table += ((int)(bits >> (52 - BITS)) - ((1023 + LEAST_POWER) << BITS)) * (TERMS / 2);
+  double value = 0;
+#pragma unroll
+  for (int pair = TERMS / 2 - 1; pair >= 0; pair--) {
+    const double2 terms = table[pair];
+    value = (value * within + terms.y) * within + terms.x;
+  }
+  return value;
+}
+
+// `rows` and `columns` start at the tile's first points, and so many slopes start within them.
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+    covariance(const Point* __restrict__ rows, const Point* __restrict__ columns, int height,
+               int width, const double2* __restrict__ layers, int layer_count, double outer_scale,
+               const double2* __restrict__ table, int has_noise, double* out, long long down,
+               long long across) {
+  __shared__ double2 places[2][2 * SIDE];
+  __shared__ double sums[SIDE][SIDE];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int top = blockIdx.y * (SIDE - 1), left = blockIdx.x * (SIDE - 1);
+  const int own = threadIdx.x % SIDE;
+  const Point* point =
+      threadIdx.x < SIDE ? rows + min(top + own, height) : columns + min(left + own, width);
+
+  double sum[ROWS][COLUMNS] = {};
+  for (int number = 0; number < layer_count; number++) {
+    const double2 layer = layers[number];  // its height and its weight
+    double2* place = places[number % 2];
+    if (threadIdx.x < 2 * SIDE) {
+      const double shrinking = fmax(1 - layer.x * point->nearness, 0.0);
+      place[threadIdx.x] = {(point->x * shrinking + layer.x * point->towards_x) / outer_scale,
+                            (point->y * shrinking + layer.x * point->towards_y) / outer_scale};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; r < ROWS; r++)
+#pragma unroll
+      for (int c = 0; c < COLUMNS; c++) {
+        const double2 p = place[warp * ROWS + r], q = place[SIDE + 32 * c + lane];
+        const double dx = p.x - q.x, dy = p.y - q.y;
+        sum[r][c] += layer.y * decorrelation(table, dx * dx + dy * dy);
+      }
+  }
+#pragma unroll
+  for (int r = 0; r < ROWS; r++)
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) sums[warp * ROWS + r][32 * c + lane] = sum[r][c];
+  __syncthreads();
+
+  for (int j = lane; j < min(SIDE - 1, width - left); j += 32) {
+    const double gain = columns[left + j].gain, slope = columns[left + j].slope;
+    if (slope < 0) continue;
+    double* column = out + (long long)(slope - columns->slope) * across;
+    for (int i = warp; i < min(SIDE - 1, height - top); i += THREADS / 32) {
+      const Point& p = rows[top + i];
+      if (p.slope < 0) continue;
+      const double mixed = (sums[i][j + 1] + sums[i + 1][j]) - (sums[i][j] + sums[i + 1][j + 1]);
+      const double noise = has_noise && p.slope == slope ? p.noise : 0;
+      column[(long long)(p.slope - rows->slope) * down] = mixed * (p.gain * gain) + noise;
+    }
+  }
+}
