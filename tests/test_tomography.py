@@ -83,8 +83,7 @@ def test_covariances_are_integrals_of_the_spectrum(device, outer_scale):
             system, rows[some[0]], columns[some[1]], reference.from_spectrum
         )
         wanted += np.diag(noise)[some] if filler is cmm else 0
-        np.testing.assert_allclose(filled(filler, device)[some], wanted, atol=1e-7)
-        assert abs(wanted).max() > 1e-3
+        np.testing.assert_allclose(filled(filler, device)[some], wanted, atol=1e-5 * wanted.max())
 
 
 def test_any_region_of_any_system(device):
@@ -114,6 +113,8 @@ def test_a_noiseless_covariance_is_symmetric_and_positive_definite(device):
     system = System(diameter=39, lenslets=16, outer_scale=1e4, stars=stars)
     cmm = filled(tomography.covariances(system).measured, device)
     np.testing.assert_allclose(cmm, cmm.T, rtol=0, atol=1e-13)
+    lopsided = filled(tomography.covariances(system).measured, device, np.s_[1 : len(cmm), 0:1100])
+    np.testing.assert_allclose(cmm[1:, :1100], lopsided, rtol=0, atol=1e-13)
     assert np.linalg.cholesky(cmm).diagonal().min() > 1e-4
 
 

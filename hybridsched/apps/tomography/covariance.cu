@@ -7,6 +7,11 @@ struct Point {
   double x, y, towards_x, towards_y, nearness, gain, noise, slope;
 };
 
+struct Slope {
+  double gain;
+  int number;
+};
+
 __device__ inline double decorrelation(const double2* __restrict__ table, double square) {
   const double least = __longlong_as_double((1023ll + LEAST_POWER) << 52);
   const double most = __longlong_as_double((1023ll + MOST_POWER) << 52);
@@ -27,15 +32,18 @@ __device__ inline double decorrelation(const double2* __restrict__ table, double
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
     covariance(const Point* __restrict__ rows, const Point* __restrict__ columns, int height,
                int width, const double2* __restrict__ layers, int layer_count, double outer_scale,
-               const double2* __restrict__ table, int has_noise, double* out, long long down,
-               long long across) {
+               const double2* __restrict__ table, int has_noise, int is_symmetric, double* out,
+               long long down, long long across) {
+  if (is_symmetric && blockIdx.x > blockIdx.y) return;
   __shared__ double2 places[2][2 * SIDE];
-  __shared__ double sums[SIDE][SIDE];
+  __shared__ Slope slopes[2 * SIDE];
+  __shared__ double sums[SIDE][SIDE + 1];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int top = blockIdx.y * (SIDE - 1), left = blockIdx.x * (SIDE - 1);
   const int own = threadIdx.x % SIDE;
   const Point* point =
       threadIdx.x < SIDE ? rows + min(top + own, height) : columns + min(left + own, width);
+  if (threadIdx.x < 2 * SIDE) slopes[threadIdx.x] = {point->gain, (int)point->slope};
 
   double sum[ROWS][COLUMNS] = {};
   for (int number = 0; number < layer_count; number++) {
@@ -62,16 +70,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     for (int c = 0; c < COLUMNS; c++) sums[warp * ROWS + r][32 * c + lane] = sum[r][c];
   __syncthreads();
 
-  for (int j = lane; j < min(SIDE - 1, width - left); j += 32) {
-    const double gain = columns[left + j].gain, slope = columns[left + j].slope;
-    if (slope < 0) continue;
-    double* column = out + (long long)(slope - columns->slope) * across;
-    for (int i = warp; i < min(SIDE - 1, height - top); i += THREADS / 32) {
-      const Point& p = rows[top + i];
-      if (p.slope < 0) continue;
+  // A block below the diagonal also writes its mirror image, with its lanes along that one's rows.
+  const int first_row = (int)rows->slope, first_column = (int)columns->slope;
+  const int turns = is_symmetric && blockIdx.x < blockIdx.y ? 2 : 1;
+  for (int is_mirror = 0; is_mirror < turns; is_mirror++)
+    for (int at = threadIdx.x; at < SIDE * SIDE; at += THREADS) {
+      const int i = is_mirror ? at % SIDE : at / SIDE, j = is_mirror ? at / SIDE : at % SIDE;
+      if (i >= min(SIDE - 1, height - top) || j >= min(SIDE - 1, width - left)) continue;
+      const Slope p = slopes[i], q = slopes[SIDE + j];
+      if (p.number < 0 || q.number < 0) continue;
       const double mixed = (sums[i][j + 1] + sums[i + 1][j]) - (sums[i][j] + sums[i + 1][j + 1]);
-      const double noise = has_noise && p.slope == slope ? p.noise : 0;
-      column[(long long)(p.slope - rows->slope) * down] = mixed * (p.gain * gain) + noise;
+      const double noise = has_noise && p.number == q.number ? rows[top + i].noise : 0;
+      const long long row = p.number - first_row, column = q.number - first_column;
+      out[is_mirror ? column * down + row * across : row * down + column * across] =
+          mixed * (p.gain * q.gain) + noise;
     }
-  }
 }

@@ -19,7 +19,7 @@ from hybridsched.apps.tomography.geometry import (
 )
 from hybridsched.apps.tomography.turbulence import BITS, LEAST_POWER, MOST_POWER, TERMS, polynomials
 
-_STRIP_ROWS, _STRIP_COLUMNS = 128, 1024
+_STRIP_ROWS, _STRIP_COLUMNS = 128, 512
 _LEAST, _MOST = 2.0**LEAST_POWER, 2.0**MOST_POWER
 _SHIFT, _FIRST = 52 - BITS, (1023 + LEAST_POWER) << BITS
 _REST, _ONE = (1 << _SHIFT) - 1, 1023 << 52
@@ -43,7 +43,7 @@ def fill(context: Any, tile: Tile, out: np.ndarray) -> None:
         )
         return x, y, starts - starts[0], points.table[starts, GAIN]
 
-    height, width = out.shape
+    (height, width), is_symmetric = out.shape, tile.is_symmetric(out.shape)
     lefts = range(0, width, _STRIP_COLUMNS)
     across = {j: side(columns, tile.left + j, min(_STRIP_COLUMNS, width - j)) for j in lefts}
 
@@ -51,10 +51,15 @@ def fill(context: Any, tile: Tile, out: np.ndarray) -> None:
         down = side(rows, tile.top + i, min(_STRIP_ROWS, height - i))
         room = np.empty((len(down[2]), _STRIP_COLUMNS))
         for j, others in across.items():
+            if is_symmetric and j > i:
+                return
             _differences(*down, *others, weights, table, room)
-            out[i : i + _STRIP_ROWS, j : j + _STRIP_COLUMNS] = room[:, : len(others[2])]
+            made = room[:, : len(others[2])]
+            out[i : i + _STRIP_ROWS, j : j + _STRIP_COLUMNS] = made
+            if is_symmetric and j + _STRIP_COLUMNS <= i:
+                out[j : j + _STRIP_COLUMNS, i : i + _STRIP_ROWS] = made.T
 
-    context.map(strip, range(0, height, _STRIP_ROWS))
+    context.map(strip, range(0, height, _STRIP_ROWS)[::-1])  # the longest first
     if tile.has_noise:
         both = np.arange(max(tile.top, tile.left), min(tile.top + height, tile.left + width))
         out[both - tile.top, both - tile.left] += rows.table[rows.starts[both], NOISE]
@@ -86,6 +91,7 @@ def _differences(
     """Sums the layers for one point against all others, and differences it with the one before."""
     count, row = other_x.shape[1], 0
     before, sums = np.empty(count), np.empty(count)
+    within, places = np.empty(count), np.empty(count, np.uint64)
     for p in range(x.shape[1]):
         for q in range(count):
             sums[q] = 0
@@ -94,10 +100,12 @@ def _differences(
             for q in range(count):
                 dx, dy = other_x[layer, q] - here_x, other_y[layer, q] - here_y
                 bits = np.float64(min(max(dx * dx + dy * dy, _LEAST), _MOST)).view(np.int64)
-                within = np.int64((bits & _REST) << BITS | _ONE).view(np.float64) - 1.5
-                at, value = ((bits >> _SHIFT) - _FIRST) * TERMS, 0.0
-                for term in range(TERMS - 1, -1, -1):
-                    value = value * within + table[_at(at + term)]
+                within[q] = np.int64((bits & _REST) << BITS | _ONE).view(np.float64) - 1.5
+                places[q] = ((bits >> _SHIFT) - _FIRST) * TERMS
+            for q in range(count):  # apart, so that the look-ups leave that loop in vectors
+                at, value = places[q], table[places[q] + _at(TERMS - 1)]
+                for term in range(TERMS - 2, -1, -1):
+                    value = value * within[q] + table[at + _at(term)]
                 sums[q] += weight * value
         if starts[row] + 1 == p:
             for j in range(len(other_starts)):

@@ -39,6 +39,9 @@ class Tile(NamedTuple):
     top: int
     left: int
 
+    def is_symmetric(self, shape: tuple[int, ...]) -> bool:
+        return (self.rows, self.top, shape[0]) == (self.columns, self.left, shape[1])
+
 
 class Points(NamedTuple):
     table: np.ndarray

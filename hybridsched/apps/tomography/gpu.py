@@ -21,7 +21,7 @@ def fill(tile: Tile, out: Any) -> None:
     arguments = (
         *(rows, columns, np.int32(height), np.int32(width)),
         *(_layers(tile.layers, device), np.int32(len(tile.layers)), np.float64(tile.outer_scale)),
-        *(table, np.int32(tile.has_noise), out),
+        *(table, np.int32(tile.has_noise), np.int32(tile.is_symmetric(out.shape)), out),
         *(np.int64(stride // out.itemsize) for stride in out.strides),
     )
     kernel((-(-width // (_SIDE - 1)), -(-height // (_SIDE - 1))), (_THREADS,), arguments)
