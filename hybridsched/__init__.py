@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hybridsched.formats import load, load_graph, load_network, save, save_graph, save_network
     from hybridsched.interop import from_symmray, from_tenpy, to_symmray, to_tenpy
     from hybridsched.model.blocks.legs import Leg
+    from hybridsched.model.filler import Filler
     from hybridsched.model.task import Task
     from hybridsched.runtime.arrays import Resident
     from hybridsched.runtime.blocks.compression import compress
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from hybridsched.runtime.blocks.lanczos import lanczos
     from hybridsched.runtime.blocks.tensor import BlockTensor
     from hybridsched.runtime.cluster import Cluster
+    from hybridsched.runtime.groups.group import Group
+    from hybridsched.runtime.groups.member import Member
     from hybridsched.runtime.lazy.array import Lazy, lazy
     from hybridsched.runtime.lazy.local import GraphPlan
     from hybridsched.runtime.loop import Loop
@@ -47,7 +50,9 @@ __all__ = [
     "Cluster",
     "ClusterError",
     "DeviceError",
+    "Filler",
     "GraphPlan",
+    "Group",
     "HybridschedError",
     "InputError",
     "JobCancelledError",
@@ -55,6 +60,7 @@ __all__ = [
     "Leg",
     "LimitError",
     "Loop",
+    "Member",
     "MemoryLimitError",
     "Plan",
     "Resident",
@@ -108,6 +114,9 @@ _MODULES = {
     "Resident": "runtime.arrays",
     "compress": "runtime.blocks.compression",
     "lanczos": "runtime.blocks.lanczos",
+    "Filler": "model.filler",
+    "Group": "runtime.groups.group",
+    "Member": "runtime.groups.member",
     "Task": "model.task",
     "sum_tasks": "runtime.own_tasks.summing",
 }

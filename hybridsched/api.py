@@ -37,6 +37,7 @@ from hybridsched.runtime.placement import Planned
 from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.report import Report
 from hybridsched.runtime.request import Options, parse_device, parse_host_limit, parse_options
+from hybridsched.runtime.sparse import is_sparse, resident_sparse
 
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
@@ -163,8 +164,11 @@ def plan(
 def put(array: Any, device: str = "auto") -> Any:
     """A resident copy of an array or a `BlockTensor`, which stays on whichever device uses it.
 
-    With `device="gpu"` or `"cpu"` it goes there at once.
+    With `device="gpu"` or `"cpu"` it goes there at once. A SciPy BSR matrix gives an operand for
+    `linalg.spmv`.
     """
+    if is_sparse(array):
+        return resident_sparse(array, lambda part: put(part, device))
     return make_resident(array, parse_device(device))
 
 

@@ -37,6 +37,7 @@ from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.report import function_report
 from hybridsched.runtime.request import Options, parse_device, parse_options
 from hybridsched.runtime.shared import SharedBlock, reference
+from hybridsched.runtime.sparse import is_sparse, resident_sparse
 from hybridsched.runtime.worker_profiles import count
 from hybridsched.scheduling.feedback import Ledger
 from hybridsched.scheduling.router import Schedule, Snapshot, route
@@ -69,6 +70,7 @@ class Connection:
         )
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         self._calls: weakref.WeakValueDictionary[object, Sent] = weakref.WeakValueDictionary()
+        self._groups: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unstolen: set[str] = set()
         self._topic = f"hybridsched-{uuid.uuid4().hex}"
         self._gpu_problem: str | None = None
@@ -144,6 +146,8 @@ class Connection:
         self._check_open()
         if isinstance(array, Blocked):
             return array._make(array._structure, self.put(array._data))
+        if is_sparse(array):
+            return resident_sparse(array, self.put)
         source = on_host(as_operand(array, "the tensor"))
         dtype = numeric_dtype(source.dtype, "the tensor").newbyteorder("=")
         lease = lease_shared(self._facilities.pool, (max(source.nbytes, 1),), np.dtype(np.uint8))
@@ -153,7 +157,7 @@ class Connection:
         return ClusterResident(self.client, reference(lease, 0, copy.shape, dtype), copy)
 
     def close(self) -> None:
-        """Cancel the jobs that have not ended, and let go of the cluster."""
+        """Cancel the jobs that have not ended, end the groups, and let go of the cluster."""
         if self._closed:
             return
         self._closed = True
@@ -163,6 +167,8 @@ class Connection:
         try:
             for job in list(self._jobs):
                 job.cancel()
+            for group in list(self._groups):
+                group._end(f"the connection to {self.address} is closed")
             if self._owns_client:
                 self.client.close()
             elif self._unstolen and self.client.status == "running":

@@ -1,0 +1,1 @@
+"""Long-lived tasks that work together and talk to each other directly."""

@@ -1,0 +1,195 @@
+"""A group of long-lived tasks, as its caller sees it."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from hybridsched.cost.profile import NOMINAL_CPU, Device
+from hybridsched.errors import ClusterError, InputError
+from hybridsched.model.units import MIB
+from hybridsched.runtime import placement
+from hybridsched.runtime.groups.in_process import InProcess
+from hybridsched.runtime.groups.post import COMMAND, REPLY, Ended
+from hybridsched.runtime.groups.seating import Load, Seating, choose_seats
+from hybridsched.runtime.groups.serving import frames_of_any
+from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.request import Options, parse_amount, parse_options
+
+if TYPE_CHECKING:
+    from hybridsched.runtime.groups.on_workers import OnWorkers
+
+_MOST_MEMBERS = 1024
+_CLOSING_S = 2.0
+_TRIVIAL = Load(2**18, MIB)  # the cores have done this before a GPU has launched and answered
+
+
+class Group:
+    """Long-lived tasks that keep their data, and talk to each other without Dask's scheduler.
+
+    There are `size` members, by default one for each device of the chosen kind. They run on the
+    workers of a `cluster`, or else as threads of this process. With `device="auto"` that kind is
+    the one predicted to be quicker at an iteration of `multiply_adds` that reads `nbytes`, both
+    for all members together; without those, GPUs if there are any. `nbytes` must also fit the
+    devices, within `memory_limit` on each. `name` is for the dashboard.
+
+    Any failure of a member ends the group, as does closing or dropping it.
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        device: str = "auto",
+        memory_limit: int | str | None = None,
+        cluster: Any = None,
+        name: str = "member",
+        multiply_adds: float = 0,
+        nbytes: float = 0,
+    ) -> None:
+        options = parse_options(None, "auto", device, memory_limit)
+        load = Load(parse_amount(multiply_adds, "multiply_adds"), parse_amount(nbytes, "nbytes"))
+        if not isinstance(name, str):
+            raise InputError(f"name must be text, not {name!r:.80}")
+        size, crew = _checked_size(size), InProcess()
+        self._crew: InProcess | OnWorkers = crew
+        if cluster is None or cluster is False:
+            self._seating = _seats_here(size, load, options)
+        else:
+            self._seating = _seats_on(cluster, size, load, options)
+            from hybridsched.runtime.groups import on_workers
+
+            self._crew = on_workers.OnWorkers(cluster.client)
+        self.size = len(self._seating.seats)
+        self.devices = tuple(each.device.name for each in self._seating.seats)
+        self._post, self._lock = self._crew.post, threading.Lock()
+        self._why_ended: str | None = None
+        weakref.finalize(self, _dismiss, self._crew)
+        if self._crew is not crew:
+            cluster._groups.add(self)
+        self._guarded(lambda: self._crew.start(name, self._seating.seats))
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        /,
+        *arguments: Any,
+        each: Sequence[Any] | None = None,
+        **keywords: Any,
+    ) -> list[Any]:
+        """Call `function(member, *arguments, **keywords)` on all members, and give their results.
+
+        `each` has one more argument for every member, which comes right after `member`. What a
+        member raises is raised here.
+        """
+        if not callable(function):
+            raise InputError(f"the function must be callable, not {type(function).__name__}")
+        if each is not None and not (hasattr(each, "__len__") and len(each) == self.size):
+            raise InputError(f"each must be a list with an item for each of {self.size} members")
+        own = [()] if each is None else [(item,) for item in each]
+        commands: list[Any] = [(function, (*first, *arguments), keywords) for first in own]
+        if not isinstance(self._crew, InProcess):
+            try:
+                commands = list(map(frames_of_any, commands))
+            except Exception as error:  # each object that resists has its own way to say so
+                raise InputError(
+                    f"the function and its arguments cannot be sent to a worker: {error}"
+                ) from error
+
+        def send() -> None:
+            for rank in range(self.size):
+                self._post.send_body(rank, COMMAND, commands[rank % len(commands)])
+
+        if threading.current_thread() in getattr(self._crew, "_threads", ()):
+            raise InputError("a member cannot give commands to its own group")
+        with self._lock:
+            return self._guarded(send)
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has ended, for any reason."""
+        return self._why_ended is not None or self._post.failure is not None
+
+    def close(self) -> None:
+        """End the members, and free what they hold."""
+        self._end("the group is closed", 0.0 if self.closed else _CLOSING_S)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        places = ", ".join(dict.fromkeys(self.devices))
+        return f"<Group of {self.size} on {places}{', closed' * self.closed}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a group belongs to the process that made it")
+
+    def _guarded(self, begin: Callable[[], None]) -> list[Any]:
+        """Everyone's reply. Members that were left halfway cannot be trusted, so they are ended."""
+        if self._why_ended is not None:
+            raise ClusterError(self._why_ended)
+        post = self._post
+        try:
+            post.check()
+            begin()
+            return [post.receive(post.expect(rank, REPLY)) for rank in range(self.size)]
+        except BaseException as error:
+            self._end(f"the group has ended, after {type(error).__name__}: {error}".rstrip(": "))
+            post.failure = Ended(self._why_ended)  # the error's traceback would keep this group
+            post.clear()
+            raise
+
+    def _end(self, why: str, patience_s: float = 0.0) -> None:
+        self._why_ended = self._why_ended or why
+        self._post.fail(Ended(why))
+        self._crew.stop(patience_s)
+        if self._lock.acquire(blocking=False):  # or else the run that has it tidies up
+            self._post.clear()
+            self._lock.release()
+
+
+def _dismiss(crew: "InProcess | OnWorkers") -> None:
+    crew.stop(0.0)
+    crew.post.clear()
+
+
+def _checked_size(size: Any) -> int | None:
+    if size is None:
+        return None
+    if isinstance(size, bool) or not (hasattr(size, "__index__") and 0 < size <= _MOST_MEMBERS):
+        raise InputError(f"a group has 1 to {_MOST_MEMBERS:,} members, not {size!r:.80}")
+    return int(size)
+
+
+def _seats_here(size: int | None, load: Load, options: Options) -> Seating:
+    is_small = load.multiply_adds <= _TRIVIAL.multiply_adds and load.nbytes <= _TRIVIAL.nbytes
+    if is_small and (options.device == "cpu" or (options.device == "auto" and any(load))):
+        machine = this_machine()
+        profile = replace(NOMINAL_CPU, threads=machine.cpu.team.threads)
+        devices = [Device(CPU, profile, options.memory_limit or machine.total_bytes)]
+    else:
+        devices = placement.usable_devices(options)
+    return choose_seats(devices, size, load, {})
+
+
+def _seats_on(cluster: Any, size: int | None, load: Load, options: Options) -> Seating:
+    if not hasattr(cluster, "_groups"):
+        raise InputError(
+            "cluster must be a Cluster or a connection to a Dask scheduler, since a service's URL "
+            f"runs no code of yours; it is {cluster!r:.80}"
+        )
+    from hybridsched.runtime import roster
+
+    members, absent = cluster._members(options.device)
+    with cluster._facilities.conductor.lock:
+        busy = Counter[str](cluster._facilities.ledger.backlog_s())
+    busy.update(name for each in list(cluster._groups) if not each.closed for name in each.devices)
+    devices = roster.devices_of(members, options.memory_limit)
+    seats, rejected = choose_seats(devices, size, load, busy)
+    addresses = {each.device.name: each.address for each in members}
+    return Seating([x._replace(address=addresses[x.device.name]) for x in seats], absent | rejected)

@@ -1,0 +1,77 @@
+"""The life of a member: it runs the caller's commands until the group ends."""
+
+import contextlib
+import pickle
+import traceback
+from typing import Any
+
+from hybridsched.errors import ClusterError
+from hybridsched.runtime.groups.member import Member
+from hybridsched.runtime.groups.post import CALLER, COMMAND, REPLY, Ended, Frames, Post, frames_of
+from hybridsched.runtime.machine import CPU, this_machine
+
+
+def serve(post: Post, size: int, threads: int, device: str) -> None:
+    """`device` is this process's name for it. A failure is reported, and never raised."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(post.clear)
+        try:
+            dock = None
+            if device != CPU:
+                from hybridsched.backends.gpu.groups import docked
+
+                dock = stack.enter_context(docked(this_machine().gpu(device).card))
+            member = Member(post, size, threads, dock)
+            stack.callback(member.state.clear)
+            member._meet()
+            post.send(CALLER, REPLY, None)
+            while True:
+                _obey(member, post)
+        except BaseException as error:
+            _report(post, error)
+        post.failure = Ended("the group has ended")  # without a traceback, which keeps arrays
+
+
+def frames_of_any(value: Any) -> Frames:
+    """Also of functions and classes that the other side cannot import."""
+    import cloudpickle
+
+    return frames_of(value, cloudpickle.dumps)
+
+
+def _obey(member: Member, post: Post) -> None:
+    function, arguments, keywords = post.receive(post.expect(CALLER, COMMAND))
+    result = function(member, *arguments, **keywords)
+    member._settle()
+    if not post.links[CALLER].is_direct:
+        try:
+            result = frames_of_any(result)
+        except Exception as error:  # each object that resists has its own way to say so
+            raise ClusterError(f"the result cannot be sent back: {error}") from None
+    post.send_body(CALLER, REPLY, result)
+
+
+def _report(post: Post, error: BaseException) -> None:
+    """It then stays until the caller has ended the group, so that no peer blames its absence."""
+    if post.failure is not None:
+        return
+    with contextlib.suppress(Exception):
+        post.report(_fit_to_travel(error, post))
+        while post.failure is None:
+            post.collect(0.5)
+            post.watch()
+    post.fail(Ended("the group has failed"))
+
+
+def _fit_to_travel(error: BaseException, post: Post) -> BaseException:
+    note = f"raised by member {post.rank} of the group"
+    if not isinstance(error, Exception):
+        return ClusterError(f"{error!r} was {note}")
+    if not post.links[CALLER].is_direct:
+        note += f", at:\n{''.join(traceback.format_tb(error.__traceback__)[1:]).rstrip()}"
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:
+            error = ClusterError(f"{type(error).__name__}: {error}")
+    error.add_note(note)
+    return error
