@@ -1,8 +1,8 @@
-"""Small factorisations and solves on the cores: through SciPy until compiled loops would pay."""
+"""Small factorisations and solves on the cores: through libraries until compiled loops pay."""
 
 import cmath
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,19 +17,23 @@ from hybridsched.backends.threads import Team
 from hybridsched.model.dtypes import DType
 
 _LOADING_S = 0.4  # Numba, and the loops from its cache
-_SCIPY_CALL_S, _ELEMENT_S, _MULTIPLY_ADD_S = 6e-6, 2e-9, 1e-10
+_ELEMENT_S, _MULTIPLY_ADD_S = 2e-9, 1e-10
+_STACKED_CALL_S, _LISTED_CALL_S = 8e-6, 3e-5  # of SciPy, for each matrix
+_NUMPY_FLAGS = CHOLESKY | FACTORISES, LU | FACTORISES | SOLVES
 _LEAST_SHARE_S, _SHARES_PER_THREAD = 1e-4, 4
+_MOST_NUMPY_ELEMENTS = 2**20  # its temporary arrays are not counted
 _INT32 = np.dtype(np.int32)
 
 
 def run(job: Job, team: Team) -> bool:
     """Whether any status is not 0."""
-    work_s = _work_s(job)
-    saving_s = job.entries * _SCIPY_CALL_S + work_s * (1 - 1 / team.threads)
+    work_s, suits_numpy = _work_s(job), _suits_numpy(job)
+    call_s = 0.0 if suits_numpy else _STACKED_CALL_S if job.table is None else _LISTED_CALL_S
+    saving_s = job.entries * call_s + work_s * (1 - 1 / team.threads)
     if _savings(job.dtype).repay(saving_s):
         return _with_loops(job, team, work_s)
     _savings(job.dtype).miss(saving_s)
-    return _with_scipy(job)
+    return not (suits_numpy and _with_numpy(job)) and _with_scipy(job)
 
 
 @functools.cache
@@ -70,6 +74,30 @@ def _with_loops(job: Job, team: Team, work_s: float) -> bool:
         with limited_blas(1):
             team.run(work, range(threads))
     return any(failures)
+
+
+def _suits_numpy(job: Job) -> bool:
+    """It would widen single precision, and so miss pivots that round to 0."""
+    elements = job.entries * job.longest * (job.longest + job.widest)
+    is_known = job.flags & ~LOWER in _NUMPY_FLAGS and job.dtype.char in "dD"
+    return is_known and job.table is None and elements <= _MOST_NUMPY_ELEMENTS
+
+
+def _with_numpy(job: Job) -> bool:
+    """False if any matrix may have failed, since NumPy does not say which."""
+    a, b, result, _, statuses = _stack(job, job.entries, job.firsts, job.steps)
+    try:
+        if job.flags & SOLVES:
+            result[...] = np.linalg.solve(a, b)
+        elif job.flags & LOWER:
+            result[...] = np.linalg.cholesky(a)
+        else:
+            result[...] = np.linalg.cholesky(a.swapaxes(1, 2)).swapaxes(1, 2)
+    except np.linalg.LinAlgError:
+        return False
+    statuses[...] = 0
+    is_finite = np.isfinite(result).all() and (not job.flags & SOLVES or np.isfinite(a).all())
+    return bool(result.size and is_finite)
 
 
 def _with_scipy(job: Job) -> bool:
@@ -114,13 +142,13 @@ def _wrappers(dtype: DType) -> Any:
 def _entries(job: Job) -> Iterator[tuple[Any, ...]]:
     """Each one's matrix, right-hand side, result, pivots and status."""
     if job.table is None:
-        yield from _stack(job, job.entries, job.firsts, job.steps)
+        yield from zip(*_stack(job, job.entries, job.firsts, job.steps))
         return
     for firsts in job.table.T.tolist():
-        yield from _stack(job, 1, firsts, [0] * fields.FIELDS)
+        yield from zip(*_stack(job, 1, firsts, [0] * fields.FIELDS))
 
 
-def _stack(job: Job, count: int, firsts: list[int], steps: list[int]) -> Iterable[tuple[Any, ...]]:
+def _stack(job: Job, count: int, firsts: list[int], steps: list[int]) -> tuple[Any, ...]:
     n, columns, dtype = firsts[fields.ORDER], firsts[fields.COLUMNS], job.dtype
 
     def view(field: int, dtype: DType, shape: tuple[int, ...], *strides: int) -> Any:
@@ -129,7 +157,7 @@ def _stack(job: Job, count: int, firsts: list[int], steps: list[int]) -> Iterabl
         return _array_at(firsts[field], dtype, (count, *shape), (steps[field], *strides))
 
     result, width = (fields.SOLUTION, columns) if job.flags & SOLVES else (fields.FACTOR, n)
-    return zip(
+    return (
         view(fields.A, dtype, (n, n), firsts[fields.A_DOWN], firsts[fields.A_ACROSS]),
         view(fields.B, dtype, (n, columns), firsts[fields.B_DOWN], firsts[fields.B_ACROSS]),
         view(result, dtype, (n, width), width * dtype.itemsize, dtype.itemsize),

@@ -18,6 +18,7 @@ from hybridsched.model.units import KIB
 
 _LEAST_TINY_ENTRIES = 1024  # fewer take one wave of the general kernels, which serve all sizes
 _MOST_SHARED_BYTES = 72 * KIB
+_JOB_WORDS = 6 + 2 * fields.FIELDS
 
 
 def run(card: Card, job: Job, meanwhile: Callable[[], object] | None = None) -> bool:
@@ -40,13 +41,19 @@ def run(card: Card, job: Job, meanwhile: Callable[[], object] | None = None) -> 
                 card.write(address, table)
             for function, (_, threads, shared_bytes, tasks, columns) in kernels:
                 blocks = -(-entries * (max(-(-widest // columns), 1) if columns else 1) // tasks)
-                # The arguments lie end to end, so the first one's address is that of the `Job`.
-                KernelLaunch(function, blocks, threads, shared_bytes, arguments, False)(stream.ptr)
+                with card.launching:
+                    _launch(function, blocks, threads, shared_bytes)(stream.ptr, arguments)
             if meanwhile:
                 meanwhile()
         finally:
             stream.synchronize()
         return bool(any_failed.value)
+
+
+@functools.lru_cache(maxsize=256)
+def _launch(function: int, blocks: int, threads: int, shared_bytes: int) -> KernelLaunch:
+    """The arguments lie end to end, so the first one's address is that of the kernel's `Job`."""
+    return KernelLaunch(function, blocks, threads, shared_bytes, [0] * _JOB_WORDS, False)
 
 
 @functools.lru_cache(maxsize=1024)

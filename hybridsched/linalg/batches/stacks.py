@@ -153,7 +153,8 @@ class Stack(Procedure):
         home = HOST if device.kind == "cpu" else device.name
         if 0 in self.batch:
             return
-        cut = _cut(self, device, tuple([_lie(each, home) for each in arrays]))
+        layouts = [(x.dtype, x.strides, isinstance(x, np.ndarray)) for x in arrays]
+        cut = _cut_for_run(self, device, *layouts)
         results, is_whole = self.views(arrays[-1]), cut.entries >= math.prod(self.batch)
         for region, start in [((), 0)] if is_whole else self._regions(cut.entries):
             piece = Piece(self.question, self.working, self.batch, region, start, home)
@@ -184,14 +185,16 @@ class Stack(Procedure):
             yield host_memory.as_region(index, len(self.batch)), start
 
 
-def _lie(array: Any, home: str) -> _Lie:
-    if array.strides is None:
-        return _Lie(array.dtype, None, False)
-    strides = element_strides(array.shape, array.strides, array.dtype)
-    return _Lie(array.dtype, strides, isinstance(array, np.ndarray) == (home == HOST))
-
-
 @functools.lru_cache(maxsize=1024)
+def _cut_for_run(work: Stack, device: Device, *arrays: tuple[DType, Shape | None, bool]) -> _Cut:
+    """From each array's dtype, its strides in bytes, and whether it is NumPy's."""
+    lies = []
+    for shape, (dtype, strides, is_numpy) in zip((*work.shapes, work.shape), arrays):
+        is_home = strides is not None and is_numpy == (device.kind == "cpu")
+        lies.append(_Lie(dtype, strides and element_strides(shape, strides, dtype), is_home))
+    return _cut(work, device, tuple(lies))
+
+
 def _cut(work: Stack, device: Device, lies: tuple[_Lie, ...]) -> _Cut:
     """As many entries as fit, or one."""
     question, n, size = work.question, work.n, work.working.itemsize
