@@ -18,7 +18,7 @@ LARGE = 4032
 VAST_SIDE, LIMIT_BYTES = 40_000, 4 * 2**30
 
 _THRESHOLD = 30
-_ROUNDS = 3
+_ROUNDS = 5
 
 
 def lu(sides: tuple[int, ...] = SIDES, dtypes: tuple[str, ...] = DTYPES) -> Iterator[Row]:
@@ -52,13 +52,14 @@ def _lu_case(cupy: Any, a: np.ndarray) -> tuple[Timed, dict[str, Timed], str]:
         scipys = lambda: scipy.linalg.lu_factor(a, check_finite=False)  # noqa: E731
         runs[f"SciPy on {threads}"] = scipys, threads
     samples: dict[str, list[Timed]] = {name: [] for name in runs}
-    for _ in range(_ROUNDS if n < LARGE else 1):
+    for turn in range(_ROUNDS if n < LARGE else 1):
+        checking = (lambda _: None) if turn else check
         for name, (run, threads) in runs.items():
             with (
                 blas.limit(limits=threads, user_api="blas") if threads else contextlib.nullcontext()
             ):
                 if n < LARGE:
-                    samples[name].append(measure(run, check, 0.02, 3, 2 if samples[name] else 10))
+                    samples[name].append(measure(run, checking, 0.02, 3, 2 if turn else 16))
                 else:
                     samples[name].append(_few(run, check, name == "ours", n > LARGE))
     timed = {name: _middle(each) for name, each in samples.items()}
@@ -68,7 +69,8 @@ def _lu_case(cupy: Any, a: np.ndarray) -> tuple[Timed, dict[str, Timed], str]:
 
 
 def _few(run: Callable[[], Any], check: Any, has_pools: bool, is_long: bool) -> Timed:
-    return measure(run, check, 0, 1 if is_long and not has_pools else 3, 2 if has_pools else 0)
+    """For long enough to outlast BLAS's threads, which spin after the check."""
+    return measure(run, check, 0.4, 1 if is_long and not has_pools else 3, 2 if has_pools else 0)
 
 
 def _middle(rounds: list[Timed]) -> Timed:

@@ -143,6 +143,32 @@ def test_matrices_large_enough_for_blocks_and_threads(device, dtype):
     assert solve_residual(a, linalg.solve(a, b, device=device), b) < THRESHOLD
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_ties_and_scales_give_lapacks_pivots(device, dtype):
+    """Rows of ±1 whose elimination is exact, scaled to where a square would overflow or vanish."""
+    rng = np.random.default_rng(3)
+    a = (scipy.linalg.hadamard(128) * rng.choice([1, -1], (128, 1))).astype(dtype)
+    a = np.kron(np.eye(3, dtype=dtype), a)[np.roll(np.arange(384), 128)]
+    expected = scipy.linalg.lu_factor(a)
+    for scale in (2.0 ** (share * np.finfo(dtype).maxexp // 4) for share in (0, 3, -3)):
+        lu, pivots = linalg.lu_factor(a * scale, device=device, memory_limit="1GiB")
+        assert pivots.tolist() == expected[1].tolist()
+        np.testing.assert_array_equal(np.tril(lu, -1) + np.triu(lu) / scale, expected[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "n"), [*[(x, 4301) for x in DTYPES], ("float32", 12_500), ("float64", 12_300)]
+)
+def test_lu_of_more_rows_than_a_cluster_has_threads(dtype, n):
+    """The last is too tall for our kernel, and goes to cuSOLVER."""
+    a, b = general(np.random.default_rng(n), dtype, n, n), np.ones(n, dtype)
+    lu, pivots = linalg.lu_factor(a, device="gpu")
+    x = scipy.linalg.lu_solve((lu, pivots), b, check_finite=False)
+    assert solve_residual(a, x, b) < THRESHOLD * n**0.5
+    assert np.abs(np.tril(lu[::7], -1)).max() < 1.4143
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("fault", [0.0, np.nan])
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
@@ -239,7 +265,7 @@ EYE = np.eye(3)
         (lambda: linalg.lu_solve((EYE, [0, 9, 2]), EYE, tile=2), r"piv\[1\] is 9"),
         (lambda: linalg.solve_triangular(EYE, EYE, trans=3), "trans must be"),
         (lambda: linalg.cholesky(EYE, tile=0), "tile must be a whole number"),
-        (lambda: linalg.cholesky(np.eye(200), tile=1), "tile must be at least 5"),
+        (lambda: linalg.cholesky(np.eye(200), tile=1), "tile must be at least 4"),
         (lambda: linalg.cholesky(EYE[None], tile=2), "not for a batch"),
         (lambda: linalg.cholesky(EYE, upper=True), "cholesky has no keyword 'upper'"),
         (lambda: linalg.cholesky(hs.lazy(EYE), report=print), "no report yet"),

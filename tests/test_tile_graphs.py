@@ -41,7 +41,7 @@ rng = np.random.default_rng(0)
 
 
 class Decay(hs.Filler):
-    """0.5 ** |i - j|, which is positive definite. With a `gate`, its last rows wait for that file."""
+    """0.5 ** |i - j|, which is positive definite. Its last rows wait for any `gate`, a file."""
 
     name = "decay"
 
@@ -198,9 +198,9 @@ def test_a_budget_on_the_cores_is_kept():
 
 
 def test_a_hopeless_budget_is_refused_with_one_that_works():
-    a, b = general(rng, "float64", 300, 300), np.ones(300)
+    a, b = general(rng, "float64", 120, 120), np.ones(120)
     with pytest.raises(hs.MemoryLimitError, match="raise memory_limit to at least") as caught:
-        linalg.solve(a, b, device="cpu", memory_limit=10_000)
+        linalg.solve(a, b, device="cpu", memory_limit=2_000)
     x = linalg.solve(a, b, device="cpu", memory_limit=int(str(caught.value).split()[-1]))
     assert solve_residual(a, x, b) < THRESHOLD
 

@@ -14,6 +14,7 @@ import numpy as np
 from hybridsched.backends.host_memory import Array
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
+from hybridsched.model.reader import Reader
 
 OnPiece = Callable[[], None] | None
 
@@ -27,6 +28,14 @@ class Flag(NamedTuple):
 
 class Address(int):
     """An argument that is a pointer."""
+
+
+class Factored(NamedTuple):
+    pivots: Array
+    """From 0."""
+    status: int
+    is_transposed: bool = False
+    is_delivered: bool = False
 
 
 Argument = Flag | Address | int
@@ -123,6 +132,24 @@ class Bench(abc.ABC):
         status = self._cholesky(a, lower)
         return first_bad_pivot(self.diagonal(a)[: status - 1 if status else None]) or status
 
+    def factor(self, a: Any, room: Any, out: Any = None) -> Factored:
+        """LU of a square matrix from anywhere, in a dense room. It may fill `out` meanwhile."""
+        if isinstance(a, Reader):
+            self.load(a, room)
+            self.transpose(room)
+        else:
+            self.load(a.T, room)
+        pivots = self._lu(room)
+        return Factored(pivots, first_bad_pivot(self.diagonal(room)), is_transposed=True)
+
+    def factor_tall(self, a: Any, spare: Any) -> Factored:
+        """LU in place, of a dense matrix here. `spare` is a flat array of as many elements."""
+        transposed = spare[: a.size].reshape(a.shape[::-1])
+        self.load(a.T, transposed)
+        pivots = self._lu(transposed)
+        self.load(transposed.T, a)
+        return Factored(pivots, first_bad_pivot(self.diagonal(a)))
+
     def _matrix(self, array: Any) -> tuple[Address, int]:
         rows, columns = array.shape
         pitch = array.strides[0] // array.itemsize if rows > 1 else columns
@@ -179,7 +206,7 @@ class Bench(abc.ABC):
         """`to[rows] = source`."""
 
     @abc.abstractmethod
-    def lu(self, columns: Any) -> Array:
+    def _lu(self, columns: Any) -> Array:
         """In place, on the transpose of a square or tall matrix. Gives the pivots from 0."""
 
     @abc.abstractmethod

@@ -82,7 +82,7 @@ class CpuBench(Bench):
     def scatter(self, to: Array, rows: Array, source: Array) -> None:
         to[rows] = source
 
-    def lu(self, columns: Array) -> Array:
+    def _lu(self, columns: Array) -> Array:
         (count, length), status = columns.shape, np.zeros(1, np.int32)
         pivots = np.empty(count, np.int32)
         results = Address(pivots.ctypes.data), Address(status.ctypes.data)

@@ -1,10 +1,10 @@
 """The threads of NumPy's BLAS."""
 
-import contextlib
 import ctypes
 import functools
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from hybridsched.backends.threads import Team
@@ -23,11 +23,25 @@ def _libraries() -> list[Any]:
     return sorted(found, key=lambda library: "numpy" not in library.filepath)
 
 
+@functools.cache
+def _switches() -> list[tuple[Callable[[], int], Callable[[int], object]]]:
+    """Gets and sets each one's threads. threadpoolctl looks OpenBLAS's up at every call."""
+
+    def own(library: Any, verb: str) -> Any:
+        names = (f"{x}openblas_{verb}_num_threads{y}" for x in ("", "scipy_") for y in ("", "64_"))
+        is_plain = getattr(library, "threading_layer", None) == "pthreads"
+        found = (getattr(library.dynlib, name, None) for name in names if is_plain)
+        return next(filter(None, found), getattr(library, f"{verb}_num_threads"))
+
+    return [(own(library, "get"), own(library, "set")) for library in _libraries()]
+
+
 def note_new_libraries() -> None:
     """After an import that may have loaded another BLAS, so that limits hold for that too."""
     with _lock:
         before = dict(zip([each.filepath for each in _libraries()], _original))
         _libraries.cache_clear()
+        _switches.cache_clear()
         if _requests:
             _original[:] = [before.get(x.filepath) or x.num_threads for x in _libraries()]
             _apply()
@@ -40,19 +54,27 @@ def blas_threads() -> int | None:
         return min(counts, default=None)
 
 
-@contextlib.contextmanager
-def limited_blas(threads: int) -> Iterator[None]:
-    """The setting is the whole process's: the lowest request holds until the last one ends."""
-    with _lock:
-        if not _requests:
-            _original[:] = [library.num_threads for library in _libraries()]
-        _requests.append(threads)
-        _apply()
-    try:
-        yield
-    finally:
+class limited_blas:
+    """The setting is the whole process's: the lowest request holds until the last one ends.
+
+    A class, since a generator's context would cost a small factorisation several percent.
+    """
+
+    __slots__ = ("_threads",)
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def __enter__(self) -> None:
         with _lock:
-            _requests.remove(threads)
+            if not _requests:
+                _original[:] = [get() for get, _ in _switches()]
+            _requests.append(self._threads)
+            _apply()
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            _requests.remove(self._threads)
             _apply()
 
 
@@ -85,5 +107,6 @@ def run_on_cores(
 
 
 def _apply() -> None:
-    for library, original in zip(_libraries(), _original):
-        library.set_num_threads(min([original, *_requests]))
+    least = min(_requests) if _requests else sys.maxsize
+    for (_, set_threads), original in zip(_switches(), _original):
+        set_threads(original if original < least else least)

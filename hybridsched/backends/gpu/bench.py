@@ -6,7 +6,9 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import Future
 from importlib.resources import files
+from time import perf_counter
 from typing import Any, Self
 
 import cupy
@@ -14,8 +16,8 @@ import numpy as np
 from cupy.cuda import runtime
 
 from hybridsched.backends import tracing
-from hybridsched.backends.bench import Argument, Bench, OnPiece
-from hybridsched.backends.gpu import cublas
+from hybridsched.backends.bench import Argument, Bench, Factored, OnPiece, first_bad_pivot
+from hybridsched.backends.gpu import cublas, lu
 from hybridsched.backends.gpu.cuda import Card, array_at, new_event
 from hybridsched.backends.gpu.cusolver import Cusolver
 from hybridsched.backends.gpu.engine import GpuEngine
@@ -26,6 +28,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 
 _SIDE, _THREADS, _MOST_BLOCKS = 32, 256, 2**16
+_LEAVING_BYTES = 4 * 2**20  # less is not worth another thread
 _ELEMENTS = {4: "float", 8: "double", 16: "double2"}
 
 _idle: defaultdict[tuple[Card, bool], list["_Lane"]] = defaultdict(list)
@@ -62,6 +65,7 @@ class GpuBench(Bench):
         self._engine, self._card, self._is_urgent = engine, engine.card, is_urgent
         self._rooms = [[], []]
         self._kept: list[Any] = []
+        self._leaving: list[Future[None]] = []
         self._scratch = self._last_turn = None
         self._is_busy = False
 
@@ -144,11 +148,52 @@ class GpuBench(Bench):
     def scatter(self, to: Any, rows: Array, source: Any) -> None:
         self._move_rows(to, source, rows, True)
 
-    def lu(self, columns: Any) -> Array:
+    def factor(self, a: Any, room: Any, out: Any = None) -> Factored:
+        if not lu.takes(self._card, self.dtype, len(room)):
+            return super().factor(a, room, out)
+        self.load(a, room)
+        return self._own_lu(room, out if isinstance(out, np.ndarray) else None)
+
+    def factor_tall(self, a: Any, spare: Any) -> Factored:
+        is_ours = lu.takes(self._card, self.dtype, len(a))
+        return self._own_lu(a, None) if is_ours else super().factor_tall(a, spare)
+
+    def _own_lu(self, a: Any, out: Array | None) -> Factored:
+        """Rows that are final leave for `out` while the others are being factored."""
+        count, stream, sent = a.shape[1], self._stream, 0
+        address, least = self._room(4 * count), max(_LEAVING_BYTES // a.strides[0], count // 16)
+        with self._computing():
+            for final in lu.queue(self._card, stream.ptr, self._lane.handle, a, address):
+                if out is not None and final - sent >= least and final < count:
+                    self._send(a[sent:final], out[sent:final])
+                    sent = final
+                if self._on_piece:
+                    self._on_piece()
+        pivots = self._read(address, count, np.int32)
+        if out is not None:
+            self._engine.download(a[sent:], out[sent:])
+        return Factored(pivots, first_bad_pivot(self.diagonal(a)), is_delivered=out is not None)
+
+    def _send(self, room: Any, out: Array) -> None:
+        """A download that follows the work so far, on another thread."""
+        ready, timeline = new_event(self._stream), self._timeline
+
+        def download() -> None:
+            ready.synchronize()
+            start_s = perf_counter()
+            self._engine.download(room, out)
+            if timeline:
+                timeline.since("copy out", start_s, room.nbytes)
+
+        try:
+            self._leaving.append(self._engine.downloader.submit(download))
+        except RuntimeError:  # pools close when the main thread ends
+            download()
+
+    def _lu(self, columns: Any) -> Array:
         (count, length), (address, pitch) = columns.shape, self._matrix(columns)
         with self._computing():
             pivots = self._lane.solver.lu(self.dtype, length, count, address, pitch, self._room)
-        self._stream.synchronize()
         return np.clip(self._read(pivots, count, np.int64) - 1, 0, length - 1).astype(np.int32)
 
     def _cholesky(self, a: Any, lower: bool) -> int:
@@ -233,11 +278,14 @@ class GpuBench(Bench):
 
     def _end(self) -> None:
         """Nothing may use the memory when it is let go."""
+        errors = [each.exception() for each in self._leaving]
         self._stream.synchronize()
         self._kept.clear()
         self._rooms, self._scratch = [], None
         if self._timeline:
             self._timeline.deliver()
+        if error := next(filter(None, errors), None):
+            raise error
 
     def _address(self, array: Any) -> int:
         return array.data.ptr

@@ -19,6 +19,7 @@ Product = Callable[[int, int, int, int, bool], None]
 """Takes a handle, the addresses of a, b and c, and whether to add to c."""
 
 _ALLOCATION_FAILED = 3
+_RIGHT_UPPER_PLAIN_UNIT = 1, 1, 0, 1
 _LETTERS = {"f": "S", "d": "D", "F": "C", "D": "Z"}
 _int, _long, _pointer = ctypes.c_int, ctypes.c_longlong, ctypes.c_void_p
 
@@ -65,6 +66,27 @@ def call(name: str, dtype: DType, handle: int, arguments: Sequence[Argument]) ->
     _check(getattr(_library(), f"cublas{_LETTERS[dtype.char]}{name}_v2")(_pointer(handle), *values))
 
 
+class Updates:
+    """The two steps of LU on row-major blocks of one matrix, at the least cost in Python."""
+
+    def __init__(self, handle: int, dtype: DType, pitch: int) -> None:
+        self._handle, self._pitch, self._signs = handle, pitch, np.array([1, -1], dtype)
+        self._one = self._signs.ctypes.data
+        self._dtype, self._minus_one = dtype, self._one + dtype.itemsize
+        self._gemm = getattr(_library(), f"cublas{_LETTERS[dtype.char]}gemm_v2")
+
+    def subtract(self, rows: int, columns: int, depth: int, a: int, b: int, c: int) -> None:
+        """`c -= a @ b`."""
+        pitch, head = self._pitch, (self._handle, 0, 0, columns, rows, depth)
+        _check(self._gemm(*head, self._minus_one, b, pitch, a, pitch, self._one, c, pitch))
+
+    def substitute(self, rows: int, columns: int, triangle: int, x: int) -> None:
+        """Divide `x` by a lower triangle with a unit diagonal."""
+        matrices = Address(triangle), self._pitch, Address(x), self._pitch
+        arguments = *_RIGHT_UPPER_PLAIN_UNIT, columns, rows, Address(self._one), *matrices
+        call("trsm", self._dtype, self._handle, arguments)
+
+
 @functools.cache
 def _zero_and_one(dtype: DType) -> Any:
     return np.array([0, 1], dtype)
@@ -81,7 +103,7 @@ def product(gemm: Gemm, dtype: DType) -> Product:
     head = (transpose_b, transpose_a, n.extent, m.extent, k.extent, one)
     *outer, batch = sorted(gemm.batch, key=lambda loop: loop.extent) or [Loop(1, 0, 0, 0)]
     name = "gemmStridedBatched" if gemm.batch else "gemm_v2"
-    call = getattr(_library(), f"cublas{_LETTERS[dtype.char]}{name}")
+    routine = getattr(_library(), f"cublas{_LETTERS[dtype.char]}{name}")
     tail_a: tuple[int, ...] = (pitch_a, batch.a) if gemm.batch else (pitch_a,)
     tail_b: tuple[int, ...] = (pitch_b, batch.b) if gemm.batch else (pitch_b,)
     tail_c: tuple[int, ...] = (pitch_c, batch.c, batch.extent) if gemm.batch else (pitch_c,)
@@ -94,7 +116,9 @@ def product(gemm: Gemm, dtype: DType) -> Product:
         beta = one if accumulate else zero
         for at_a, at_b, at_c in starts:
             _check(
-                call(handle, *head, b + at_b, *tail_b, a + at_a, *tail_a, beta, c + at_c, *tail_c)
+                routine(
+                    handle, *head, b + at_b, *tail_b, a + at_a, *tail_a, beta, c + at_c, *tail_c
+                )
             )
 
     return run

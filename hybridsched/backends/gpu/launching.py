@@ -9,7 +9,8 @@ from cupy.cuda import runtime
 
 from hybridsched.errors import DeviceError
 
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 _DRIVER_WITH_OVERLAP_IN_GRAPHS = 12030
 
 
@@ -32,9 +33,27 @@ _OVERLAP = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
 
 
 @functools.cache
-def _launch_kernel() -> Any:
+def _driver() -> Any:
     loader = getattr(ctypes, "WinDLL", None)
-    return (loader("nvcuda.dll") if loader else ctypes.CDLL("libcuda.so.1")).cuLaunchKernelEx
+    return loader("nvcuda.dll") if loader else ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _launch_kernel() -> Any:
+    return _driver().cuLaunchKernelEx
+
+
+def largest_cluster(function: int, blocks: int, threads: int, shared_bytes: int) -> int:
+    """How many of these blocks a kernel may have in one cluster; 0 if the card has none."""
+    kernel, size = ctypes.c_void_p(function), ctypes.c_int()
+    configuration = _Configuration((blocks, 1, 1), (threads, 1, 1), shared_bytes, None, None, 0)
+    _driver().cuFuncSetAttribute(kernel, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+    ask = _driver().cuOccupancyMaxPotentialClusterSize
+    return (
+        0
+        if ask(ctypes.byref(size), kernel, ctypes.byref(configuration))
+        else min(size.value, blocks)
+    )
 
 
 def driver_overlaps() -> bool:
@@ -42,7 +61,10 @@ def driver_overlaps() -> bool:
 
 
 class KernelLaunch:
-    """Arguments are integers. One that `overlaps` must itself wait for the kernel before it."""
+    """Arguments are integers. One that `overlaps` must itself wait for the kernel before it.
+
+    Otherwise it may have a `cluster` of so many blocks.
+    """
 
     def __init__(
         self,
@@ -52,10 +74,19 @@ class KernelLaunch:
         shared_bytes: int,
         arguments: Sequence[int],
         overlaps: bool,
+        cluster: int = 0,
     ) -> None:
+        attribute = _OVERLAP
+        if cluster:  # its three extents have 32 bits each
+            attribute = ctypes.pointer(_Attribute(_CLUSTER_DIMENSION, (cluster | 1 << 32, 1)))
         self._function = ctypes.c_void_p(function)
         self._configuration = _Configuration(
-            (blocks, 1, 1), (threads, 1, 1), shared_bytes, None, _OVERLAP, overlaps
+            (blocks, 1, 1),
+            (threads, 1, 1),
+            shared_bytes,
+            None,
+            attribute,
+            overlaps or bool(cluster),
         )
         self._reference = ctypes.byref(self._configuration)
         # Little-endian, so that the same address serves an argument of 32 bits.

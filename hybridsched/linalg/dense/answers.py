@@ -17,8 +17,10 @@ from hybridsched.linalg.settings import Settings
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.runtime import placement
-from hybridsched.runtime.arrays import Resident, delivered
+from hybridsched.runtime.arrays import delivered
 from hybridsched.runtime.lazy.array import Lazy, lazy
+from hybridsched.runtime.machine import CPU
+from hybridsched.runtime.request import Options
 
 Form = tuple[Shape, DType]
 
@@ -34,13 +36,17 @@ def answer(
     is_plain = kinds == _NUMPY and cluster is None and not (options.memory_limit or report or tile)
     if is_plain and (direct := _direct(question, options.device, *forms)):
         return direct(*operands)
-    work, results = _whole(question, tile, *forms), None
+    return _routed(_whole(question, tile, *forms), settings, is_plain, *operands)
+
+
+def _routed(work: Whole, settings: Settings, is_plain: bool, *operands: Any) -> tuple[Any, ...]:
+    question, results = work.question, None
     if not (work.n and math.prod(work.results[0].shape)):
         return _empty(work, operands)
-    if question.kind == "lu_factor" and cluster is None and _may_have_any_order(operands[0]):
+    if question.kind == "lu_factor" and is_plain and _has_only_cores(settings.options.device):
         if results := calls.as_one_task(_transposed(work), operands, settings):
             results[0] = results[0].T
-    elif cluster is None and Lazy not in kinds:
+    elif settings.cluster is None and Lazy not in map(type, operands):
         results = calls.as_one_task(work, operands, settings)
     results = results or calls.as_graph(work, operands, settings)
     if question.return_info and type(results[-1]) is np.ndarray:
@@ -50,7 +56,8 @@ def answer(
 
 @functools.lru_cache(maxsize=4096)
 def _direct(question: Question, device: str, *forms: Form) -> Direct | None:
-    return direct_call(_whole(question, None, *forms), device)
+    work, settings = _whole(question, None, *forms), Settings(Options(device=device), None, None)
+    return direct_call(work, device, functools.partial(_routed, work, settings, True))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -82,6 +89,6 @@ def _empty(work: Whole, operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([delivered(placement.result_home(operands, None), each) for each in results])
 
 
-def _may_have_any_order(operand: Any) -> bool:
-    """Resident and lazy results lie in C order. Others keep LAPACK's, as SciPy's do."""
-    return not isinstance(operand, Lazy | Resident)
+def _has_only_cores(device: str) -> bool:
+    """LU then stays in LAPACK's order, as SciPy's does, which spares a transposition."""
+    return placement.allowed_devices(device)[0] == [CPU]

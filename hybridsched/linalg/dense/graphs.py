@@ -35,7 +35,8 @@ class TileGraph:
         if columns:
             self._strips = [(x,) for x in _spans(columns, -(-columns // -(-columns // side)))]
 
-    def build(self, inputs: Sequence[int]) -> list[int]:
+    def build(self, inputs: Sequence[int], width: int) -> list[int]:
+        """`width` is that of LU's panels."""
         site, (kind, lower, trans, unit, return_info) = self._site, self._question
         matrix: Source = functools.partial(site.read, inputs[0])
         b: Source = functools.partial(site.read, inputs[-1])
@@ -43,7 +44,7 @@ class TileGraph:
         if self._question.is_positive:
             matrix = _source((results := [self._cholesky(matrix)])[0])
         elif kind in ("lu_factor", "solve"):
-            matrix = _source((results := self._lu(matrix))[0])
+            matrix = _source((results := self._lu(matrix, width))[0])
         if kind == "solve_triangular":
             results = [self._sweep(matrix, b, lower, trans, unit, checks)]
         elif kind in ("cho_solve", "solve_positive"):
@@ -91,9 +92,9 @@ class TileGraph:
             site.add(Zeros(Result(extents(zeros), dtype)), (), factor, zeros, on_host=True)
         return factor
 
-    def _lu(self, a: Source) -> list[int]:
+    def _lu(self, a: Source, side: int) -> list[int]:
         """A panel takes the older ones' updates ahead, while the last few are being factored."""
-        site, spans, n, side, dtype = self._site, self._spans, self._n, self._side, self._dtype
+        site, spans, n, dtype = self._site, _spans(self._n, side), self._n, self._dtype
         depth, panels = len(strongest(site.devices)), list[int]()
         for j, (start, stop) in enumerate(spans):
             columns = a(((0, n), (start, stop)))
@@ -110,7 +111,7 @@ class TileGraph:
         rows = [Read(panel, ((n, n + 1), (0, width))) for panel, width in zip(panels, widths)]
         sizes = tuple([width * dtype.itemsize for width in widths])
         pivots = site.add(Pivots(Result((n,), _INTEGER), sizes), rows, on_host=True)
-        lu = site.new((n, n), dtype, side)
+        lu = site.new((n, n), dtype)
         for panel, span, width in zip(panels, spans, widths):
             self._swap(Read(panel, ((0, n), (0, width))), Read(pivots), lu, ((0, n), span), span[1])
         return [lu, pivots]

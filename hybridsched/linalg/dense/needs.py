@@ -23,7 +23,7 @@ def is_usable(operand: Operand, device: Device, dtype: DType, either_order: bool
 
 def scratch_bytes(device: Device, rows: int, dtype: DType) -> int:
     """For cuSOLVER's workspace, pivots and a diagonal, in a factorisation of so many rows."""
-    return (device.kind == "gpu") * (64 * KIB + 64 * rows * dtype.itemsize)
+    return (device.kind == "gpu") * (16 * KIB + (32 + 2 * dtype.itemsize) * rows + rows**2 // 200)
 
 
 def as_matrix(array: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.backends.bench import Bench, OnPiece, first_bad_pivot
+from hybridsched.backends.bench import Bench, OnPiece
 from hybridsched.backends.host_memory import Array
 from hybridsched.cost import solvers
 from hybridsched.cost.operation import Demand, Operand
@@ -92,14 +92,10 @@ class Panel(Procedure):
             for at, factored, pivots in zip(self.steps, earlier, swaps):
                 self._update(bench, room[at:n], factored, pivots - at, spare)
             if start is not None:
-                tall = room[start:n]
-                transposed = spare[: tall.size].reshape(tall.shape[::-1])
-                bench.load(tall.T, transposed)
-                pivots = bench.lu(transposed) + start
-                if self.raises and (bad := first_bad_pivot(bench.diagonal(transposed))):
-                    raise SingularError(False, start + bad)
-                bench.load(transposed.T, tall)
-                bench.load(pivots[None].astype(self.scalar), room[n:])
+                pivots, status, _, _ = bench.factor_tall(room[start:n], spare)
+                if status and self.raises:
+                    raise SingularError(False, start + status)
+                bench.load((start + pivots)[None].astype(self.scalar), room[n:])
             bench.deliver(room, out)
 
     def _update(self, bench: Bench, rows: Any, factored: Any, pivots: Array, spare: Any) -> None:

@@ -1,22 +1,25 @@
 """How large the tiles of a matrix are: to fit the budget, and to give each device its share."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hybridsched.cost.profile import Device
 from hybridsched.cost.solvers import Name
-from hybridsched.errors import InputError, MemoryLimitError
+from hybridsched.errors import InputError
 from hybridsched.linalg.dense.needs import scratch_bytes
 from hybridsched.model.dtypes import DType
+from hybridsched.planning.formulas.site import NoTilesFit
 
 # A graph of this many tiles a side takes a few seconds to plan.
-_MOST_TILES = {"cholesky": 48, "lu": 128, None: 128}
+_MOST_TILES = {"cholesky": 64, "lu": 256, None: 64}
 # Two tasks are in flight. Each has its own tile, and two that take turns to arrive.
 _TILES_IN_FLIGHT = 6
 _SHARED_SIDE = {"cpu": 512, "gpu": 2048}  # smaller products fall short of a device's rate
 _LARGEST_SIDE = 8192  # larger ones gain nothing, and their diagonal tiles keep others waiting
 _TILES_PER_DEVICE, _GRAIN = 4, 128
+_MOST_FOR_SHARING = 24  # more would take longer to plan than they save
 
 
 def strongest(devices: Sequence[Device]) -> list[Device]:
@@ -47,15 +50,23 @@ class Tiling:
         if given:
             return min(given, n)
         if not self.is_possible:
-            raise MemoryLimitError(
-                f"a matrix of side {n:,} needs tiles of side {-(-n // most)} or more, which do not "
-                f"fit a task's {min(x.memory_bytes for x in self.team):,} bytes; raise memory_limit"
+            raise NoTilesFit(
+                f"a matrix of side {n:,} is cut at most {most} times, and such tiles do not fit; "
+                f"raise memory_limit to at least {self._least_budget_bytes()}"
             )
-        shared = max(-(-n // (_TILES_PER_DEVICE * len(self.team))), _SHARED_SIDE[self.team[0].kind])
+        count = min(_TILES_PER_DEVICE * len(self.team), _MOST_FOR_SHARING)
+        shared = max(-(-n // count), _SHARED_SIDE[self.team[0].kind])
         largest = min(self._fitting, max(min(shared, _LARGEST_SIDE), -(-n // most)))
         even = -(-n // -(-n // largest))
         rounded = even + -even % _GRAIN
         return min(rounded, n) if rounded <= min(self._fitting, 1.1 * even) else even
+
+    def _least_budget_bytes(self) -> int:
+        def is_enough(nbytes: int) -> bool:
+            team = [replace(each, memory_bytes=nbytes // 2) for each in self.team]
+            return replace(self, team=team).is_possible
+
+        return bisect_left(range(2**62), True, key=is_enough)
 
     @property
     def _fitting(self) -> int:

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hybridsched.backends.bench import Bench, OnPiece, first_bad_pivot
 from hybridsched.backends.cpu.blas import limited_blas
-from hybridsched.backends.host_memory import Array
 from hybridsched.cost import solvers
 from hybridsched.cost.operation import Demand, Operand
 from hybridsched.cost.procedure import Result, aligned, is_there, priced
@@ -23,7 +22,6 @@ from hybridsched.linalg.dense.sides import Tiling, strongest
 from hybridsched.linalg.questions import Question
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
-from hybridsched.model.reader import Reader
 from hybridsched.planning.formulas.site import Site, Tileable
 from hybridsched.runtime.solvers.benches import bench_on
 
@@ -47,7 +45,7 @@ class Whole(Tileable):
     is_vector: bool = False
     tile: int | None = None
     is_transposed: bool = False
-    """Whether LU's result is its transpose, which is how the libraries make it."""
+    """Whether LU's result is its transpose, which is how LAPACK makes it."""
 
     @property
     def name(self) -> str:
@@ -129,10 +127,12 @@ class Whole(Tileable):
                 bench.load(a, room)
                 status = bench.cholesky(room, question.lower)
             else:
-                pivots, status = _factor(bench, a, room)
+                early = None if self.is_transposed else out
+                pivots, status, is_transposed, is_delivered = bench.factor(a, room, early)
                 bench.store(pivots, integers[0])
-                if not self.is_transposed:
+                if is_transposed != self.is_transposed:
                     bench.transpose(room)
+                room = out if is_delivered else room
             if question.return_info:
                 bench.store(np.array(status, _INTEGER), integers[-1])
             elif status:
@@ -157,9 +157,13 @@ class Whole(Tileable):
     def in_tiles(self, site: Site, inputs: Sequence[int]) -> Sequence[int]:
         from hybridsched.linalg.dense.graphs import TileGraph
 
-        side = self._tiling(site.devices).checked(self.tile or site.side_of(inputs[0]))
+        tiling, given = self._tiling(site.devices), self.tile or site.side_of(inputs[0])
+        side = width = tiling.checked(given)
+        if self.question.kind == "solve":  # squares may be far wider than panels
+            side = replace(tiling, factorisation=None).checked(given)
         columns = None if self.is_vector else self.columns
-        return TileGraph(site, self.question, self.n, columns, self.scalar, side).build(inputs)
+        graph = TileGraph(site, self.question, self.n, columns, self.scalar, side)
+        return graph.build(inputs, width)
 
     def _tiling(self, devices: Sequence[Device]) -> Tiling:
         return Tiling(self.factorisation, self.n, self.scalar, strongest(devices))
@@ -167,8 +171,7 @@ class Whole(Tileable):
     def _solve(self, bench: Bench, a: Any, others: Sequence[Any], x: Any) -> int:
         (kind, lower, trans, unit, _), b = self.question, as_matrix(others[-1])
         if kind == "solve":
-            t, is_flipped = bench.empty(a.shape), True
-            pivots, status = _factor(bench, a, t)
+            pivots, status, is_flipped, _ = bench.factor(a, t := bench.empty(a.shape))
         elif kind == "solve_positive":
             t, is_flipped = bench.copy_of(a), False
             status = bench.cholesky(t, lower)
@@ -199,17 +202,6 @@ class Whole(Tileable):
             divide(x, True, 0, True)
             divide(x, False, 0)
         return 0
-
-
-def _factor(bench: Bench, a: Any, columns: Any) -> tuple[Array, int]:
-    """Leaves the transpose of LU in `columns`; gives the pivots and the status."""
-    if isinstance(a, Reader):
-        bench.load(a, columns)
-        bench.transpose(columns)
-    else:
-        bench.load(a.T, columns)
-    pivots = bench.lu(columns)
-    return pivots, first_bad_pivot(bench.diagonal(columns))
 
 
 def _divide(

@@ -32,6 +32,10 @@ class Read(NamedTuple):
     bounds: Bounds | None = None
 
 
+class NoTilesFit(MemoryLimitError):
+    """It names the budget that is needed, so that none has to be searched for."""
+
+
 class Tileable(Procedure):
     """A procedure that can also run as a graph of tiles."""
 

@@ -15,6 +15,7 @@ from hybridsched.model.network import Shape
 from hybridsched.planning.formulas.formula import Applied, Entry, Formula, Product
 from hybridsched.planning.formulas.graphs import Compiled, compile_formula
 from hybridsched.planning.formulas.grouping import Grain
+from hybridsched.planning.formulas.site import NoTilesFit
 from hybridsched.planning.formulas.sizing import Sizing
 from hybridsched.planning.tree import Tree
 from hybridsched.runtime.lazy.array import Lazy, Leaf, in_order
@@ -94,6 +95,8 @@ def plan_formula(formula: Formula, snapshot: Snapshot, options: Options) -> Plan
     if planned is None:
         try:
             planned = _with_best_team(_best_graph(formula, snapshot, options))
+        except NoTilesFit as error:
+            raise MemoryLimitError(str(error)) from None
         except MemoryLimitError as error:
             raise _with_least_budget(error, formula, snapshot, options) from None
         _plans.remember(key, planned, _ENTRY_BYTES * len(formula.entries))

@@ -60,7 +60,7 @@ def _sample(name: Name, n: int, dtype: DType) -> Any:
 _Run = Callable[[Bench, Any, Any], object]
 _RUNS: dict[Name, _Run] = {
     "cholesky": lambda bench, _, room: bench.cholesky(room, True),
-    "lu": lambda bench, _, room: bench.lu(room),
+    "lu": lambda bench, matrix, room: bench.factor(matrix, room),
     "triangular": lambda bench, matrix, room: bench.substitute(matrix, room, True),
 }
 
