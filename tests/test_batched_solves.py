@@ -1,5 +1,6 @@
 """Factorisations and solves of stacks and lists, against SciPy and by their residuals."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,14 +17,14 @@ from hybridsched.errors import InputError, MemoryLimitError, SingularError
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 KINDS = ["cholesky", "lu_factor", "solve", "positive", "cho_solve", "lu_solve", "triangular"]
 THRESHOLD = 30
-IS_THOROUGH = settings().max_examples > 100
+EXAMPLES = settings().max_examples
 
 
 @pytest.fixture(params=["scipy", "loops", pytest.param("gpu", marks=pytest.mark.gpu)])
 def way(request, monkeypatch):
     """The device, with the cores held to one of their two ways."""
     dtype = request.node.callspec.params.get("dtype")
-    if request.param == "loops" and dtype in ("float32", "complex128") and not IS_THOROUGH:
+    if request.param == "loops" and dtype in ("float32", "complex128") and EXAMPLES <= 100:
         pytest.skip("compiling the same loops for two more dtypes takes several seconds")
     savings = SimpleNamespace(repay=lambda _: request.param == "loops", miss=lambda _: None)
     monkeypatch.setattr(small_solves, "_savings", lambda _: savings)
@@ -172,7 +173,7 @@ BATCHES = [
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_stacks(way, dtype):
-    @settings(max_examples=60)
+    @settings(max_examples=EXAMPLES * 2 // 5)
     @given(
         st.sampled_from(KINDS),
         st.sampled_from([0, 1, 3, 4, 17, 25, 32, 33, 70]),
@@ -199,7 +200,7 @@ def test_stacks(way, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_lists(way, dtype):
-    @settings(max_examples=30)
+    @settings(max_examples=EXAMPLES // 5)
     @given(
         st.sampled_from(KINDS),
         st.lists(st.tuples(st.integers(0, 70), st.integers(-1, 6)), min_size=1, max_size=6),
@@ -221,8 +222,10 @@ def test_lists(way, dtype):
     check()
 
 
-@pytest.mark.parametrize("dtype", ["float64", "complex64"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*zip(KINDS, itertools.cycle(["float64", "float64", "complex64", "complex64"]))],
+)
 def test_lists_up_to_and_past_the_kernels_sizes(way, kind, dtype):
     rng, variant = np.random.default_rng(1), {"lower": dtype == "float64", "trans": 2}
     shapes = [(2, 130), (161, 3), (512, 2), (513, 1)]

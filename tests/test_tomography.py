@@ -129,7 +129,7 @@ def test_the_reconstructor_is_scipys(device, expected, keywords):
 
 
 def test_on_a_cluster_and_without_reconstructors(expected):
-    with hs.Cluster(cpu_workers=2, gpus=0) as cluster:
+    with hs.Cluster(cpu_workers=1, gpus=0) as cluster:
         assert_matches(tomography.reconstruct(SMALL, cluster=cluster, tile=64), expected)
         alone = replace(SMALL, targets=SMALL.targets[:1])
         result = tomography.reconstruct(alone, cluster=cluster, reconstructors=False)

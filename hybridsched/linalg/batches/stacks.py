@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from hybridsched.linalg.questions import Question, working_dtype
 from hybridsched.linalg.settings import Settings
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, dense_strides
+from hybridsched.model.routine import Region
 from hybridsched.model.units import GIB
 from hybridsched.runtime.arrays import Blocked, as_operand, element_strides
 from hybridsched.runtime.lazy.array import Lazy
@@ -180,7 +181,7 @@ class Stack(Procedure):
     def _width(self) -> int:
         return self.columns * self._repeats
 
-    def _regions(self, entries: int) -> Any:
+    def _regions(self, entries: int) -> Iterator[tuple[Region, int]]:
         for index, start in host_memory.chunks(np.broadcast_to(0, self.batch), entries):
             yield host_memory.as_region(index, len(self.batch)), start
 
@@ -200,8 +201,8 @@ def _cut(work: Stack, device: Device, lies: tuple[_Lie, ...]) -> _Cut:
     question, n, size = work.question, work.n, work.working.itemsize
     count, is_gpu = math.prod(work.batch), device.kind == "gpu"
     factorises = bool(jobs.flags_of(question) & FACTORISES)
-    is_alone = n > LARGEST or work._repeats >= count or work._repeats * n * n >= _SHARED_ELEMENTS
-    is_alone &= n > LARGEST or work._repeats > 1
+    is_shared = work._repeats >= count or work._repeats * n * n >= _SHARED_ELEMENTS
+    is_alone = n > LARGEST or (is_shared and work._repeats > 1)  # each piece has one matrix
     in_place, once, each = [], 0, 4
     for number, (shape, core, lie) in enumerate(zip(work.shapes, work.cores, lies)):
         is_pivots = len(lies) == 4 and number == 1
@@ -224,10 +225,8 @@ def _cut(work: Stack, device: Device, lies: tuple[_Lie, ...]) -> _Cut:
     factor_bytes = n * (n * size + 4) * (factorises and question.is_solve)
     if n > LARGEST:
         once += large.demand(question, n, work.columns, work.working, device).workspace_bytes
-        once, each = (
-            once + n * (n * size + 4) * (not question.is_solve),
-            each + 3 * n * work.columns * size,
-        )
+        once += n * (n * size + 4) * (not question.is_solve)
+        each += 3 * n * work.columns * size  # side by side, and solved there
     elif is_alone or not is_gpu:
         once += factor_bytes
     else:
