@@ -207,14 +207,19 @@ def test_residents_are_spread_until_they_are_dropped(device, request):
 
 
 def test_an_exception_ends_the_group(where):
+    class Diverged(Exception):
+        pass
+
     def divide(member):
-        return member.sum(1 / (member.rank - 2))
+        if member.rank == 2:
+            raise Diverged("at step 7")
+        return member.sum(1)
 
     group = hs.Group(3, **where)
-    with pytest.raises(ZeroDivisionError) as raised:
+    with pytest.raises(Diverged) as raised:
         group.run(divide)
     assert "member 2" in raised.value.__notes__[0] and group.closed
-    with pytest.raises(hs.ClusterError, match="ended, after ZeroDivisionError"):
+    with pytest.raises(hs.ClusterError, match="ended, after Diverged: at step 7"):
         group.run(divide)
     assert_no_members(where)
 
@@ -298,6 +303,23 @@ def test_ctrl_c_ends_the_members(where):
         signal.signal(signal.SIGINT, before)
     assert group.closed
     assert_no_members(where)
+
+
+def test_a_broken_connection_between_members_is_an_error(cpus):
+    def cut(member):
+        from distributed import get_worker
+
+        member.sum(1)
+        worker = get_worker()
+        for comm, purpose in list(worker._comms.items())[::-1]:
+            if member.rank and purpose == "hybridsched_group":  # the newest is the peer's
+                worker.loop.add_callback(comm.abort)
+                break
+        while True:
+            member.sum(1)
+
+    with apart(cpus), pytest.raises(hs.ClusterError, match="of the group was lost to"):
+        hs.Group(cluster=cpus).run(cut)
 
 
 def test_a_caller_on_another_host(cpus, monkeypatch):

@@ -124,7 +124,8 @@ _mappings = _Mappings()
 @contextlib.contextmanager
 def docked(card: Card) -> Iterator[Dock]:
     """Within this, CuPy's functions run on the member's GPU and stream."""
-    with card.current(), contextlib.closing(Dock()) as dock:
+    with card.current():
+        dock = Dock()
         try:
             with dock.stream:
                 yield dock

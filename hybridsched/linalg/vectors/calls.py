@@ -92,7 +92,7 @@ def operator(
         if hermitian:
             raise InputError("hermitian is for dense matrices; a sparse one needs both triangles")
         return Operator(as_sparse(a), None, members, settings)
-    a, form = as_operand(a, "a"), _triangle(lower) if hermitian else PLAIN
+    a, form = as_operand(products.operand(a, "a"), "a"), _triangle(lower) if hermitian else PLAIN
     if len(a.shape) != 2:
         raise InputError(f"an operator is one matrix, but a has shape {a.shape}")
     products.check_matrices(a.shape, form)

@@ -14,7 +14,7 @@ from hybridsched.backends.gpu.matvec_source import SMALL_SIDE, tiling
 from hybridsched.cost.operation import Demand, Operand
 from hybridsched.cost.procedure import Procedure, Result, is_there, priced
 from hybridsched.cost.profile import Device, Kind
-from hybridsched.linalg.vectors.sides import Side, dense_on, room_for, side_of
+from hybridsched.linalg.vectors.sides import Side, dense_on, is_dense, room_for, side_of
 from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape
 from hybridsched.model.panels import LOWER, UPPER, Panel
@@ -77,6 +77,11 @@ class Symv(Procedure):
         entries, rows, _ = _pieces(
             device.kind, count, self.n, self.value, is_staged, device.memory_bytes
         )
+        is_whole = not (self.batch or is_staged) and rows == self.n
+        if is_whole and is_dense(side, x, self.value) and is_dense(side, y, self.value):
+            with side.computing():
+                held = side.dense(a[None], panel, x[None], y[None], False)
+            return on_piece() if on_piece else None
         for matrices, vectors, out in _stacks(self.batch, entries, a, x, y):
             source, made = dense_on(side, vectors, self.value), room_for(side, out)
             flat = made.reshape(-1, self.n)

@@ -67,7 +67,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
     def _product(self, x: Any, report: OnReport) -> Any:
         """With the vectors along the last axis, and the usual kind of result."""
         settings = self._settings._replace(report=report) if report else self._settings
-        x = as_operand(x, "x")
+        x = as_operand(products.operand(x, "x"), "x")
         if self._spread:
             products.check_vectors(self.shape, x.shape)
             y = self._spread.multiply(on_host(x), settings.report)

@@ -17,14 +17,17 @@ from hybridsched.model.network import Shape
 from hybridsched.model.panels import LOWER, PLAIN
 from hybridsched.model.sparse import Pattern, Sparse
 from hybridsched.runtime import placement
-from hybridsched.runtime.arrays import Resident, as_operand, delivered, on_host
+from hybridsched.runtime.arrays import Blocked, Resident, as_operand, delivered, on_host
 from hybridsched.runtime.lazy.array import Lazy
 from hybridsched.runtime.request import Options
 
 _EQUATION = "...ij,...j->...i"
+_MOST_GROUPS = 16  # each takes a thread and some descriptors of every worker
 
 
 def operand(value: Any, name: str) -> Any:
+    if isinstance(value, Blocked):
+        raise InputError(f"{name} is a BlockTensor; use hs.contract, or its to_dense()")
     return value if type(value) is Lazy else as_operand(value, name)
 
 
@@ -108,14 +111,18 @@ def _by_group(holder: Any, a: Any, x: Any, form: int | None, settings: Settings)
     from hybridsched.linalg.vectors.spread import Spread
 
     known, key = vars(holder).setdefault("_spreads", {}), (form, *settings[:2])
-    spread = known.get(key)
-    if spread is not None and not spread.group.closed:
+    if (spread := known.get(key, False)) is None:
+        return None
+    if spread and not spread.group.closed:
         try:
             return delivered(None, spread.multiply(on_host(x), settings.report))
         except ClusterError:  # we still have the values, for the workers that are left
             pass
+    if sum(not each.closed for each in list(settings.cluster._groups)) >= _MOST_GROUPS:
+        return None
     try:
         spread = known[key] = Spread(a, form, None, settings)
     except MemoryLimitError:
+        known[key] = None
         return None
     return delivered(None, spread.multiply(on_host(x), settings.report))

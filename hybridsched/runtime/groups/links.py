@@ -68,7 +68,7 @@ class PipeLink:
                 self._post.check()
             except OSError as error:
                 self._post.check()
-                raise ClusterError(f"{name_of(self._peer)} is gone: {error.strerror}") from None
+                raise ClusterError(f"{_name(self._peer)} is gone: {error.strerror}") from None
 
     def open(self, body: Any, is_kept: bool) -> tuple[Any, int | None]:
         if type(body) is list:
@@ -105,7 +105,7 @@ class WireLink:
         return value_of(body), None
 
 
-def name_of(rank: int) -> str:
+def _name(rank: int) -> str:
     return "the group's caller" if rank == CALLER else f"member {rank}"
 
 

@@ -111,6 +111,13 @@ class Member:
         if self._dock:
             self._dock.wait()
 
+    def _leave(self) -> None:
+        """After a failure, kernels may still be reading what the state holds."""
+        if self._dock:
+            self._dock.close()
+        self.state.clear()
+        self._open.clear()
+
     def _check_borders(self, name: str, arrays: Any) -> None:
         if not isinstance(arrays, Mapping):
             raise InputError(f"{name} must map ranks to arrays, not be {type(arrays).__name__}")

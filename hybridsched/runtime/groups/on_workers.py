@@ -21,8 +21,8 @@ from distributed.comm.core import Comm
 from hybridsched.errors import ClusterError
 from hybridsched.runtime import plain_worker, shared
 from hybridsched.runtime.groups.bells import Bell, Doorway, bell_for_processes
-from hybridsched.runtime.groups.links import PipeLink, ThreadLink, WireLink, name_of
-from hybridsched.runtime.groups.post import CALLER, Ended, Link, Post
+from hybridsched.runtime.groups.links import PipeLink, ThreadLink, WireLink
+from hybridsched.runtime.groups.post import CALLER, FAILURE, Ended, Link, Post
 from hybridsched.runtime.groups.seating import Seat
 from hybridsched.runtime.groups.serving import serve
 from hybridsched.runtime.groups.wires import HANDLER, Wire, listen
@@ -137,6 +137,8 @@ async def _accept(comm: Comm, line: tuple[str, int, int]) -> None:
         elif (office := _offices.get((token, rank))) is not None:
             await listen(comm, office.post)
     comm.abort()
+    if (office := _offices.get((token, rank))) is not None:  # a letter may be lost
+        _tell(office, f"member {source} of the group was lost to member {rank}")
 
 
 async def _host(comm: Comm, token: str, rank: int) -> None:
@@ -188,9 +190,9 @@ def _member(token: str, rank: int, pickled_cards: bytes, kind: str, threads: int
 def _write(worker: Any, office: _Office, token: str, peer: int, address: str, *letter: Any) -> None:
     """Members connect when they first have something to say, since most never do."""
     if (wire := office.wires.get(peer)) is None:
-        rank, home = office.post.rank, office.wires[CALLER]
-        lost = ClusterError(f"member {rank} of the group cannot reach {name_of(peer)} at {address}")
-        wire = office.wires[peer] = Wire(worker.loop.asyncio_loop, lambda: _tell(home, rank, lost))
+        rank = office.post.rank
+        lost = f"member {peer} of the group was lost to member {rank}, which tried {address}"
+        wire = office.wires[peer] = Wire(worker.loop.asyncio_loop, lambda: _tell(office, lost))
 
         async def talk() -> None:
             await wire.send_on(await wire.dial(address, worker.connection_args, token, peer, rank))
@@ -199,8 +201,8 @@ def _write(worker: Any, office: _Office, token: str, peer: int, address: str, *l
     wire.write(*letter)
 
 
-def _tell(home: Wire, rank: int, error: Exception) -> None:
+def _tell(office: _Office, problem: str) -> None:
     """From the event loop, which must not use the member's own links."""
-    messenger = Post(rank, Bell())
-    messenger.links[CALLER] = WireLink(home.write)
-    messenger.report(error)
+    messenger = Post(office.post.rank, Bell())
+    messenger.links[CALLER] = WireLink(office.wires[CALLER].write)
+    messenger.send(CALLER, FAILURE, ClusterError(problem))

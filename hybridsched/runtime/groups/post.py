@@ -14,7 +14,7 @@ from hybridsched.runtime.groups.slots import Slots
 
 CALLER = -1
 COMMAND, REPLY, BORDER, SUM = "command", "reply", "exchange", "sum"
-_FAILURE, _PROBE, _RECEIPT = "failure", "probe", "receipt"
+FAILURE, _PROBE, _RECEIPT = "failure", "probe", "receipt"
 """These are acted on when they come, and not asked for."""
 
 _WATCH_S = 0.5
@@ -93,10 +93,6 @@ class Post:
         self.links[peer].send((self.rank, kind, number, self._done_with.pop(peer, ())), body)
         self._sent[peer, kind] = number + 1
 
-    def report(self, error: BaseException) -> None:
-        """To the caller, whatever that is waiting for."""
-        self.send(CALLER, _FAILURE, error)
-
     def expect(self, peer: int, kind: str) -> Wait:
         number = self._expected[peer, kind]
         self._expected[peer, kind] = number + 1
@@ -128,7 +124,7 @@ class Post:
             (peer, kind, number, released), body = self._arrived.popleft()
             for slot in released:
                 self.lent.pop(slot).take_back(slot)
-            if kind == _FAILURE:
+            if kind == FAILURE:
                 self.fail(self.links[peer].open(body, True)[0])
             elif kind == _PROBE:
                 self._probes.append(self.links[peer].open(body, True)[0])
@@ -139,6 +135,7 @@ class Post:
         """Lets go of the slots and the letters, which cycles among the posts would keep."""
         for held in (self.links, self.lent, self._letters, self._arrived):
             held.clear()
+        self.watch = lambda: None
 
     def _await(self, wait: Wait) -> None:
         key, start_s = wait[1:], time.perf_counter()

@@ -1,13 +1,22 @@
 """The life of a member: it runs the caller's commands until the group ends."""
 
 import contextlib
-import pickle
 import traceback
 from typing import Any
 
 from hybridsched.errors import ClusterError
 from hybridsched.runtime.groups.member import Member
-from hybridsched.runtime.groups.post import CALLER, COMMAND, REPLY, Ended, Frames, Post, frames_of
+from hybridsched.runtime.groups.post import (
+    CALLER,
+    COMMAND,
+    FAILURE,
+    REPLY,
+    Ended,
+    Frames,
+    Post,
+    frames_of,
+    value_of,
+)
 from hybridsched.runtime.machine import CPU, this_machine
 
 
@@ -22,7 +31,7 @@ def serve(post: Post, size: int, threads: int, device: str) -> None:
 
                 dock = stack.enter_context(docked(this_machine().gpu(device).card))
             member = Member(post, size, threads, dock)
-            stack.callback(member.state.clear)
+            stack.callback(member._leave)
             member._meet()
             post.send(CALLER, REPLY, None)
             while True:
@@ -56,22 +65,24 @@ def _report(post: Post, error: BaseException) -> None:
     if post.failure is not None:
         return
     with contextlib.suppress(Exception):
-        post.report(_fit_to_travel(error, post))
+        post.send_body(CALLER, FAILURE, _as_letter(error, post))
         while post.failure is None:
             post.collect(0.5)
             post.watch()
     post.fail(Ended("the group has failed"))
 
 
-def _fit_to_travel(error: BaseException, post: Post) -> BaseException:
+def _as_letter(error: BaseException, post: Post) -> Any:
     note = f"raised by member {post.rank} of the group"
+    place = "".join(traceback.format_tb(error.__traceback__)[2:]).rstrip()
     if not isinstance(error, Exception):
-        return ClusterError(f"{error!r} was {note}")
-    if not post.links[CALLER].is_direct:
-        note += f", at:\n{''.join(traceback.format_tb(error.__traceback__)[1:]).rstrip()}"
-        try:
-            pickle.loads(pickle.dumps(error))
-        except Exception:
-            error = ClusterError(f"{type(error).__name__}: {error}")
-    error.add_note(note)
-    return error
+        error = ClusterError(f"{error!r} was {note}")
+    if post.links[CALLER].is_direct:
+        error.add_note(note)
+        return error
+    try:
+        error = value_of(frames_of_any(error))
+    except Exception:  # each object that resists has its own way to say so
+        error = ClusterError(f"{type(error).__name__}: {error}")
+    error.add_note(f"{note}, at:\n{place}")
+    return frames_of_any(error)
