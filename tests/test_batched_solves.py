@@ -329,12 +329,19 @@ def test_cupy_in_and_out(kind):
     import cupy
 
     rng = np.random.default_rng(6)
-    for n in (8, 45):
-        case = Case(rng, kind, "float64", (1100, n, n), (1100, n, 3), lower=False, trans=1)
+    for n in (35, 8):
+        case = Case(rng, kind, "float64", (1030, n, n), (1030, n, 3), lower=False, trans=1)
         for order in "CF":
             made = case.call([cupy.asarray(each, order=order) for each in case.operands])
             assert all(isinstance(each, cupy.ndarray) for each in made)
             case.check(*made)
+    case.operands[0][7] = 0
+    for wrap in (cupy.asarray, lambda x: hs.put(x, "gpu")):
+        operands = [*map(wrap, case.operands)]
+        *_, info = case.call(operands, return_info=True)
+        assert type(info) is type(operands[0]) and np.flatnonzero(host(info)).tolist() == [7]
+        with pytest.raises(SingularError, match=r"entry \[7\]"):
+            case.call(operands)
     cases = [Case(rng, kind, "float64", (n, n), (n,)) for n in (3, 50, 0, 20)]
     lists = [[*map(cupy.asarray, each)] for each in as_lists(cases)]
     for device in ("auto", "cpu"):

@@ -1,7 +1,8 @@
 """A launch of small factorisations or solves, as the kernels of both devices read it.
 
 Each matrix has these fields. `A`, `B`, `FACTOR`, `PIVOTS`, `SOLUTION` and `STATUS` are addresses.
-The first two are followed by their strides in bytes, and the others are contiguous.
+The first two are followed by their strides in bytes, and the others are contiguous. On a GPU
+`STATUS` may be 0, for none.
 """
 
 from typing import NamedTuple

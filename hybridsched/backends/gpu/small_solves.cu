@@ -108,7 +108,7 @@ struct Job {
     return {(const char*)field(number, entry), field(number + 1, entry), field(number + 2, entry)};
   }
   __device__ void report(i64 entry, int status) const {
-    *(int*)field(FIELD_STATUS, entry) = status;
+    if (int* own = (int*)field(FIELD_STATUS, entry)) *own = status;
     if (status) *any_failed = 1;
   }
 };

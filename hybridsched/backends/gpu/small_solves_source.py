@@ -50,17 +50,18 @@ def tiny(dtype: DType, cores: int, n: int, is_cholesky: bool, is_lower: bool) ->
     lanes = _tiny_lanes(dtype, n) if is_cholesky else _power_from(n)
     room = (n * (n + 1) // 2 if is_cholesky else n * (n | 1)) | 1
     warp_bytes = 32 // lanes * room * dtype.itemsize
-    warps = _tiny_warps(warp_bytes)
+    warps = 4 if warp_bytes <= 9 * KIB else 2
     shape = {"N": n, "LANES": lanes, "ROOM": room, "WARPS": warps}
     shape |= {"IS_CHOLESKY": int(is_cholesky), "IS_LOWER": int(is_lower)}
     source = Source("tiny", dtype, cores, tuple(shape.items()))
     return Kernel(source, 32 * warps, warps * warp_bytes, warps * 32 // lanes)
 
 
-def cholesky(dtype: DType, cores: int, longest: int) -> Kernel:
+def cholesky(dtype: DType, cores: int, longest: int, is_many: bool) -> Kernel:
+    """Warps wait for each other at every panel, so many matrices are quicker with fewer each."""
     width, most = 16 if dtype.kind == "c" else 32, 4
-    shape = {"WIDTH": width, "WARPS": most, "BLOCKS": 3, "UNROLLED": 2}
-    warps = min(-(-longest // 32), most)
+    shape = {"WIDTH": width, "WARPS": most, "BLOCKS": 2, "UNROLLED": 4}
+    warps = min(-(-longest // (128 if is_many else 32)), most)
     shared_bytes = (width * width + warps * 32 * (width + 1)) * dtype.itemsize
     return Kernel(Source("cholesky", dtype, cores, tuple(shape.items())), 32 * warps, shared_bytes)
 
@@ -89,10 +90,6 @@ def _tiny_lanes(dtype: DType, n: int) -> int:
         if values * dtype.itemsize <= _ROW_BYTES:
             return lanes
     return 32
-
-
-def _tiny_warps(warp_bytes: int) -> int:
-    return 4 if warp_bytes <= 4 * KIB else 2
 
 
 def _power_from(n: int) -> int:

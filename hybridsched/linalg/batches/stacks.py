@@ -15,6 +15,7 @@ from hybridsched.cost.procedure import Procedure, Result, is_there, priced
 from hybridsched.cost.profile import Device
 from hybridsched.errors import InputError
 from hybridsched.linalg.batches import jobs, large
+from hybridsched.linalg.batches.express import hurry
 from hybridsched.linalg.batches.jobs import INT32
 from hybridsched.linalg.batches.pieces import Piece, entry_stride
 from hybridsched.linalg.calls import apply
@@ -38,6 +39,10 @@ def answer_stack(
 ) -> tuple[Any, ...]:
     arrays = [*map(_array, operands, _NAMES[len(operands)])]
     work = _checked(question, *[(each.shape, each.dtype) for each in arrays])
+    options, cluster, report = settings
+    is_free = options.device != "cpu" and options.memory_limit is cluster is report is None
+    if is_free and (made := hurry(work, arrays)):
+        return made
     made = apply(work, arrays, settings)
     return made if len(work.results) > 1 else (made,)
 
@@ -114,6 +119,9 @@ class Stack(Procedure):
     @property
     def columns(self) -> int:
         return math.prod(self.cores[-1][1:]) if self.question.is_solve else 0
+
+    def __hash__(self) -> int:
+        return hash((self.question, self.shapes))
 
     @functools.cached_property
     def results(self) -> tuple[Result, ...]:
