@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks import (
     amplitude,
+    batched_solves,
     batches,
     blocks,
     clusters,
@@ -21,6 +22,7 @@ from benchmarks import (
     graphs,
     integrals,
     kernels,
+    matvec,
     mps,
     mps_routing,
     networks,
@@ -30,8 +32,10 @@ from benchmarks import (
     routing,
     scaling,
     service,
+    solvers,
     spilling,
     streaming,
+    tomography,
     triples,
 )
 from benchmarks.harness import Row, Skipped, calibration
@@ -48,6 +52,7 @@ BENCHMARKS = {
         *(batches.mixed_sizes_on_cpu, batches.mixed_sizes_on_gpu),
         *(batches.elements_on_cpu, batches.elements_on_gpu),
         *(triples.triples_on_gpu, triples.triples_against_pyscf, triples.triples_by_device),
+        *(*solvers.ALL, *batched_solves.ALL, *matvec.ALL, *tomography.ALL),
         factorisations.factorisations,
         *(mps.tebd, mps.tebd_large, mps.tebd_length, mps.dmrg, mps.dmrg_on_cpu),
         mps_routing.mps_routing,

@@ -150,9 +150,9 @@ def _answer(
     if not (is_list or operands[0].ndim > 2 or operands[-1].ndim > 2):
         results = dense.answer(question, operands, settings, tile and int(tile))
     elif tile is None:
-        from hybridsched.linalg import batches
+        from hybridsched.linalg.batches import answer
 
-        results = batches.answer(question, operands, settings)
+        results = answer(question, operands, settings)
     else:
         raise InputError("tile is for one matrix, not for a batch")
     return results[0] if len(results) == 1 else results

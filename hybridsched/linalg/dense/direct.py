@@ -32,7 +32,8 @@ _LARGEST_BYTES = 2 * MIB  # from here, our threads repay their start in copying
 _SUMS = {"f": "sasum", "d": "dasum", "F": "scasum", "D": "dzasum"}
 _CONTESTED = 2.0  # a closer race with a GPU is settled by the clock
 _SHARE_OF_TASK = 0.8  # of a routed task's time on the cores, which has more copies and Python
-_UNTHREADED_SIDE = 96  # up to here OpenBLAS keeps to one thread by itself
+# Up to these sides OpenBLAS keeps to one thread by itself, which spares us limiting it.
+_UNTHREADED_SIDE, _UNTHREADED_LU_SIDES = 32, {"f": 140, "c": 100}
 
 
 def direct_call(work: Whole, device: str, routed: Direct) -> Direct | None:
@@ -43,7 +44,9 @@ def direct_call(work: Whole, device: str, routed: Direct) -> Direct | None:
         return None
     call = _Call(work.question, dtype.char)
     if work.calibrated_dtype is None:
-        return call if max(n, work.columns) <= _UNTHREADED_SIDE else functools.partial(call.on, 1)
+        is_lu = work.factorisation == "lu" and work.columns <= _UNTHREADED_SIDE
+        side = _UNTHREADED_LU_SIDES[dtype.kind] if is_lu else _UNTHREADED_SIDE
+        return call if max(n, work.columns) <= side else functools.partial(call.on, 1)
     shapes = (*work.input_shapes, work.shape)
     arrays, seconds = tuple([dense_operand(shape, dtype) for shape in shapes]), {}
     for each in placement.usable_devices(Options(device=device)):
