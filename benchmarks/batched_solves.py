@@ -53,7 +53,6 @@ def batched_solve_on_gpu() -> Iterator[Row]:
 
 
 def batched_solves_on_cpu() -> Iterator[Row]:
-    """Our first calls go through NumPy, until that has cost as much as loading the loops."""
     for n in (4, 16, 32, 128):
         a, b = _systems(np, n, ELEMENTS // 4 // n**2)
         for name, operands in (("cholesky", [_stack(np, n, len(a))]), ("solve", [a, b])):

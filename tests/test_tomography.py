@@ -177,6 +177,7 @@ def test_noiseless_stars_that_see_the_same_are_refused():
         ("lenslets: 100000000000", "from 2 to 256"),
         ("lenslets: 7.5", "whole number"),
         ("{lenslets: 2, obstruction: 0.9}", "leaves none"),
+        ("{lenslets: 256, stars: [" + "{x: 0, y: 0}," * 6 + "]}", "may measure 500,000"),
         ("stars: []", "1 to 64 stars"),
         ("stars: 4", "must be a list"),
         ("stars: [{x: 1}]", r"stars\[0\].*y is missing"),

@@ -2,6 +2,7 @@
 // takes their differences both ways. The points are geometry.py's, and the table turbulence.py's.
 
 const int THREADS = 256, ROWS = SIDE / (THREADS / 32), COLUMNS = SIDE / 32;
+const int INTERVALS = (MOST_POWER - LEAST_POWER + 1) << BITS;
 
 struct Point {
   double x, y, towards_x, towards_y, nearness, gain, noise, slope;
@@ -12,17 +13,18 @@ struct Slope {
   int number;
 };
 
+// The table has a row for each pair of terms, so that a warp's intervals share cache lines.
 __device__ inline double decorrelation(const double2* __restrict__ table, double square) {
   const double least = __longlong_as_double((1023ll + LEAST_POWER) << 52);
   const double most = __longlong_as_double((1023ll + MOST_POWER) << 52);
   const long long bits = __double_as_longlong(fmin(fmax(square, least), most));
   const long long rest = bits & ((1ll << (52 - BITS)) - 1);
   const double within = __longlong_as_double(rest << BITS | 1023ll << 52) - 1.5;
-  table += ((int)(bits >> (52 - BITS)) - ((1023 + LEAST_POWER) << BITS)) * (TERMS / 2);
+  table += (int)(bits >> (52 - BITS)) - ((1023 + LEAST_POWER) << BITS);
   double value = 0;
 #pragma unroll
   for (int pair = TERMS / 2 - 1; pair >= 0; pair--) {
-    const double2 terms = table[pair];
+    const double2 terms = table[pair * INTERVALS];
     value = (value * within + terms.y) * within + terms.x;
   }
   return value;

@@ -10,7 +10,7 @@ from hybridsched.apps.tomography.system import System, guide_sensors, target_sen
 from hybridsched.errors import InputError
 
 # For each layer, as the arithmetic that takes as long as the look-ups do.
-_LAYER_FLOPS = 40
+_LAYER_FLOPS = {"cpu": 30, "gpu": 80}
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Covariance(hs.Filler):
     name: str
 
     def flops(self, kind: str) -> float:
-        return _LAYER_FLOPS * len(self.layers)
+        return _LAYER_FLOPS[kind] * len(self.layers)
 
     def on_cpu(self, context: Any, region: tuple[slice, ...], out: Any) -> None:
         from hybridsched.apps.tomography import cpu

@@ -52,7 +52,8 @@ def _kernel(device: int) -> tuple[Any, Any]:
     text = "".join(f"#define {name} ({value})\n" for name, value in macros.items())
     text += files(__package__).joinpath("covariance.cu").read_text(encoding="utf-8")
     kernel = cupy.RawKernel(text, "covariance", options=("--std=c++17",))
-    return kernel, _uploaded(turbulence.polynomials())
+    pairs = turbulence.polynomials().reshape(-1, turbulence.TERMS // 2, 2)
+    return kernel, _uploaded(pairs.swapaxes(0, 1).copy())
 
 
 def _uploaded(host: np.ndarray) -> Any:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.apps.tomography.geometry import Sensor, lenslet_centres, lit_lenslets
+from hybridsched.apps.tomography.geometry import Sensor, count_slopes, lenslet_centres, lit_lenslets
 from hybridsched.errors import InputError
 
 MOST_LENSLETS, MOST_LAYERS, MOST_STARS, MOST_TARGETS = 256, 100, 64, 1024
-WIDEST_ARCSEC = 3600
+MOST_MEASUREMENTS, WIDEST_ARCSEC = 500_000, 3600
 RING_STARS, RING_ARCSEC = 4, 20.0
 
 
@@ -98,6 +98,11 @@ class System:
                     f"an obstruction of {self.obstruction:g} leaves none of "
                     f"{sensor.lenslets} × {sensor.lenslets} lenslets lit"
                 )
+        if (count := count_slopes(guide_sensors(self))) > MOST_MEASUREMENTS:
+            raise InputError(
+                f"the stars' sensors measure {count:,} slopes, but may measure "
+                f"{MOST_MEASUREMENTS:,}; use fewer stars or lenslets"
+            )
 
     def centres(self, star: int | None = None) -> np.ndarray:
         """The `(x, y)` of each slope's lenslet for a star's sensor, or for a target's.

@@ -29,7 +29,7 @@ _FLAGS = {
     "solve_triangular": SOLVES,
 }
 # The shares of a large product's rate that the kernels reach in Cholesky's method and in the rest.
-_SHARES_OF_GEMM = {"cpu": (0.3, 0.3), "gpu": (0.2, 0.05)}
+_SHARES_OF_GEMM = {"cpu": (0.3, 0.3), "gpu": (0.2, 0.025)}
 _SHARE_OF_MEMORY = 0.6
 _CORE_ENTRY_S, _CORE_ELEMENT_S = 2e-8, 3e-9
 _GPU_COLUMN_S = 1.5e-6  # what one matrix waits at each of its columns, however few there are

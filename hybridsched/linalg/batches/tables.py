@@ -20,6 +20,8 @@ from hybridsched.runtime.arrays import check_host_room, on_host
 from hybridsched.runtime.machine import this_machine
 
 _ENTRY_BYTES = 8 * fields.FIELDS + 4
+_SHAPES = [[(n,) * axes for n in range(fields.LARGEST + 1)] for axes in (2, 1)]
+"""Of a factor and of its pivots, by order. New tuples would keep the garbage collector busy."""
 
 
 def staged_bytes(question: Question, systems: Systems, home: str) -> Array:
@@ -73,10 +75,11 @@ def answer_together(
     results: list[list[Any]] = []
 
     def make_views() -> None:
-        orders = n.tolist()
-        shapes: list[list[Shape]] = [[*zip(orders, orders)], [*zip(orders)] * (len(rooms) - 1)]
+        shapes: list[list[Shape]]
         if systems.b:
-            shapes[0] = [systems.operands[-1][i].shape for i in positions.tolist()]
+            shapes = [[systems.operands[-1][i].shape for i in positions.tolist()]]
+        else:
+            shapes = [[*map(each.__getitem__, n.tolist())] for each in _SHAPES[: len(rooms)]]
         for (flat, starts), each in zip(rooms, shapes):
             results.append(split(brought(flat, flat.dtype, goal), each, starts))
 
