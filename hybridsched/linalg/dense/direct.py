@@ -33,7 +33,7 @@ _SUMS = {"f": "sasum", "d": "dasum", "F": "scasum", "D": "dzasum"}
 _CONTESTED = 2.0  # a closer race with a GPU is settled by the clock
 _SHARE_OF_TASK = 0.8  # of a routed task's time on the cores, which has more copies and Python
 # Up to these sides OpenBLAS keeps to one thread by itself, which spares us limiting it.
-_UNTHREADED_SIDE, _UNTHREADED_LU_SIDES = 32, {"f": 140, "c": 100}
+_UNTHREADED_SIDE, _UNTHREADED_LU_SIDES = 32, {"f": 140, "c": 99}
 
 
 def direct_call(work: Whole, device: str, routed: Direct) -> Direct | None:
