@@ -93,6 +93,7 @@ def _row(
 ) -> Row:
     best = min(peers, key=lambda name: peers[name].median_s)
     others = {f"{name}, s": each.median_s for name, each in peers.items() if name != best}
+    notes = notes | ({"PyTorch": "missing"} if target and not _torch() else {})
     return Row(case, ours, best, peers[best], target, notes | others)
 
 

@@ -1,6 +1,9 @@
 """Factorisations of one matrix from host arrays, and beyond a GPU's budget."""
 
 import contextlib
+import functools
+import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,33 +47,49 @@ def _lu_case(cupy: Any, a: np.ndarray) -> tuple[Timed, dict[str, Timed], str]:
         factors = cupyx.scipy.linalg.lu_factor(cupy.asarray(a), True, False)
         return tuple(each.get(order="A") for each in factors)
 
-    runs: dict[str, tuple[Callable[[], Any], int | None]] = {
-        "ours": (lambda: linalg.lu_factor(a), None),
-        "CuPy": (with_cupy, None),
-    }
-    for threads in sorted({1, max(most // 4, 1), most} if n <= 1024 else {most}):
-        scipys = lambda: scipy.linalg.lu_factor(a, check_finite=False)  # noqa: E731
-        runs[f"SciPy on {threads}"] = scipys, threads
-    samples: dict[str, list[Timed]] = {name: [] for name in runs}
-    for turn in range(_ROUNDS if n < LARGE else 1):
-        checking = (lambda _: None) if turn else check
-        for name, (run, threads) in runs.items():
-            with (
-                blas.limit(limits=threads, user_api="blas") if threads else contextlib.nullcontext()
-            ):
-                if n < LARGE:
-                    samples[name].append(measure(run, checking, 0.02, 3, 2 if turn else 16))
-                else:
-                    samples[name].append(_few(run, check, name == "ours", n > LARGE))
-    timed = {name: _middle(each) for name, each in samples.items()}
+    def ours() -> Any:
+        return linalg.lu_factor(a)
+
+    def with_scipy() -> Any:
+        return scipy.linalg.lu_factor(a, check_finite=False)
+
+    counts = sorted({1, max(most // 4, 1), most} if n <= 1024 else {most})
+    if n < LARGE:
+        runs = {"ours": (ours, most), "CuPy": (with_cupy, most)}
+        runs |= {f"SciPy on {threads}": (with_scipy, threads) for threads in counts}
+        timed = _in_rounds(runs, check, blas)
+    else:  # for long enough to outlast BLAS's threads, which spin after a check
+        timed = {
+            "ours": measure(ours, check, 0.4, 3, 2),
+            "CuPy": measure(with_cupy, check, 0.4, 1, 0),
+        }
+        timed[f"SciPy on {most}"] = (
+            measure(with_scipy, check, 0, 1, 0) if n == LARGE else _once(with_scipy, check)
+        )
     reports: list[Any] = []
     linalg.lu_factor(a, report=reports.append)
     return timed.pop("ours"), timed, f"{reports[0].tasks[0].device} by the model"
 
 
-def _few(run: Callable[[], Any], check: Any, has_pools: bool, is_long: bool) -> Timed:
-    """For long enough to outlast BLAS's threads, which spin after the check."""
-    return measure(run, check, 0.4, 1 if is_long and not has_pools else 3, 2 if has_pools else 0)
+def _in_rounds(runs: dict[str, Any], check: Any, blas: Any) -> dict[str, Timed]:
+    """Ours first gets enough calls to settle its route. Each run has a number of threads."""
+    samples: dict[str, list[Timed]] = {name: [] for name in runs}
+    for turn, (name, (run, threads)) in itertools.product(range(_ROUNDS), runs.items()):
+        checking, warm_ups = (
+            check if turn == 0 else lambda _: None,
+            16 * (not turn and name == "ours"),
+        )
+        with blas.limit(limits=threads, user_api="blas"):
+            samples[name].append(measure(run, checking, 0.02, 2, warm_ups))
+    return {name: _middle(each) for name, each in samples.items()}
+
+
+def _once(run: Callable[[], Any], check: Callable[[Any], None]) -> Timed:
+    start_s = time.perf_counter()
+    result = run()
+    seconds = time.perf_counter() - start_s
+    check(result)
+    return Timed(seconds, seconds, 1)
 
 
 def _middle(rounds: list[Timed]) -> Timed:
@@ -89,10 +108,14 @@ def _general(n: int, dtype: str) -> np.ndarray:
 
 def _lu_check(a: np.ndarray) -> Callable[[Any], None]:
     """LAPACK's scaled residual of a solve, with the infinity norm estimated from a few rows."""
-    b, norm = np.ones(len(a), a.dtype), np.abs(a[:64]).sum(1).max()
+    b, norm = np.linspace(1, 2, len(a), dtype=a.dtype), np.abs(a[:64]).sum(1).max()
 
     def check(factors: Any) -> None:
-        x = scipy.linalg.lu_solve(factors, b, check_finite=False)
+        solve = functools.partial(scipy.linalg.solve_triangular, factors[0], check_finite=False)
+        swapped = b.copy()
+        for row, pivot in enumerate(factors[1].tolist()):
+            swapped[row], swapped[pivot] = swapped[pivot], swapped[row]
+        x = solve(solve(swapped, lower=True, unit_diagonal=True))  # which copies neither order
         residual = np.abs(a @ x - b).max() / (
             norm * np.abs(x).max() * len(a) * np.finfo(a.dtype).eps
         )

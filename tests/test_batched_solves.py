@@ -375,6 +375,20 @@ def test_on_a_cluster():
                 linalg.cholesky(a, cluster=cluster)
 
 
+@pytest.mark.parametrize("n", [3, 520])
+def test_a_list_has_one_dtype_and_one_kind_whatever_its_sizes(n):
+    matrices, vectors = [np.eye(2, dtype="c8"), np.eye(n, dtype="f4")], [[1, 2], np.ones(n, "f4")]
+    assert {each.dtype.name for each in linalg.solve(matrices, vectors)} == {"complex128"}
+    lazies = linalg.solve([hs.lazy(matrices[0]), matrices[1]], vectors)
+    assert {(type(each), each.dtype.name) for each in lazies} == {(hs.Lazy, "complex128")}
+    assert [each.tolist() for each in hs.compute(*lazies)] == [[1, 2], [1] * n]
+
+
+def test_scipys_pair_for_a_batch():
+    x = linalg.cho_solve((2 * EYES, np.zeros(2, bool)), ONES)
+    np.testing.assert_array_equal(x, np.full((2, 3), 0.25))
+
+
 def test_empty_lists():
     assert linalg.cholesky([]) == []
     lu, piv, info = linalg.lu_factor([], return_info=True)

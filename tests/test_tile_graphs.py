@@ -259,6 +259,32 @@ def test_routes_on_a_simulated_h100():
     assert [task.name[9:] for task in report.tasks[:4]] == ["diagonal", "tile", "diagonal", "tile"]
 
 
+def test_lu_takes_narrower_tiles_than_its_input_has():
+    a = hs.lazy(np.broadcast_to(1.0, (40_000, 40_000)))
+    x = linalg.solve(linalg.cholesky(a), np.ones(40_000))
+    assert hs.simulate(x, machine=H100, memory_limit="4GiB", device="gpu").peak_bytes <= 2**32
+
+
+def test_a_wide_right_side_gets_few_strips():
+    t, b, reports = np.tril(np.ones((8, 8))), general(rng, "float64", 8, 20_000), []
+    x = linalg.solve_triangular(t, b, lower=True, tile=4, report=reports.append)
+    np.testing.assert_allclose(t @ x, b, atol=1e-12)
+    assert len(reports[0].tasks) == 2 * 64
+
+
+def test_a_fillers_temporaries_stay_within_the_budget():
+    product, limit = hs.contract("ab,b->a", hs.lazy(Decay(1500)), np.ones(1500)), 8 * 2**20
+    plan = hs.plan(product, device="cpu", memory_limit=limit)
+    plan()  # which loads what it needs
+    tracemalloc.start()
+    try:
+        found, peak_bytes = plan(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(found, decay(1500).sum(1))
+    assert peak_bytes <= limit
+
+
 @pytest.mark.parametrize("name", ["cholesky", "lu"])
 def test_tiles_are_even_and_no_more_than_the_budget_needs(name):
     from hybridsched.cost.profile import NOMINAL_CPU, Device
@@ -310,6 +336,8 @@ def test_one_task_on_a_cluster_and_its_errors(cluster, kind):
     assert lu_residual(a, *linalg.lu_factor(a, **keywords)) < THRESHOLD
     members = [each for each in cluster._everyone() if each.device.kind == kind]
     assert all("float64" in each.device.profile.solvers for each in members)
+    with pytest.raises(hs.InputError, match="cluster must be a Cluster"):
+        linalg.cholesky(a, cluster=cluster.client)
     a[250, 250] = -1
     for tile in (None, 100):
         with pytest.raises(hs.SingularError, match="pivot 251 "):

@@ -159,6 +159,15 @@ def test_the_wavefront_error_of_a_known_shape():
     np.testing.assert_allclose(SMALL.centres(), (ends[:, :2] + ends[:, 2:4]) / 2, atol=1e-14)
 
 
+def test_lenslets_that_are_not_joined_fix_no_wavefront():
+    result = tomography.reconstruct(
+        tomography.System(lenslets=8, target_lenslets=3, obstruction=0.8)
+    )
+    assert np.isnan(result.wavefront_error_nm).all() and (result.slope_error_arcsec > 0).all()
+    with pytest.raises(hs.InputError, match="no star 70"):
+        SMALL.centres(70)
+
+
 def test_noiseless_stars_that_see_the_same_are_refused():
     system = replace(SMALL, stars=[GuideStar(0, 0, noise=0)] * 2)
     with pytest.raises(hs.InputError, match="give the guide stars some noise"):

@@ -5,6 +5,7 @@ Matrices are row-major with any pitch. BLAS is column-major, so it is asked for 
 """
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -44,7 +45,11 @@ _TRANS = Flag(b"N", 0), Flag(b"T", 1), Flag(b"C", 2)
 _MIRRORED_TRIANGLE = Flag(b"L", 0), Flag(b"U", 1)
 _MIRRORED_SIDE = Flag(b"L", 0), Flag(b"R", 1)
 _DIAGONAL = Flag(b"N", 0), Flag(b"U", 1)
-_SIGNS = {code: np.array([1, -1], code) for code in "fdFD"}
+
+
+@functools.cache
+def _signs(dtype: DType) -> Array:
+    return np.array([1, -1]).astype(dtype)
 
 
 class Bench(abc.ABC):
@@ -52,7 +57,7 @@ class Bench(abc.ABC):
 
     def __init__(self, dtype: DType, on_piece: OnPiece) -> None:
         self.dtype, self._on_piece = dtype, on_piece
-        self._one = Address(_SIGNS[dtype.char].ctypes.data)
+        self._one = Address(_signs(dtype).ctypes.data)
         self._minus_one = Address(self._one + dtype.itemsize)
         self._trans = _TRANS if dtype.kind == "c" else (*_TRANS[:2], _TRANS[1])
         self._rooms: list[list[Any]] = [[]]

@@ -151,7 +151,7 @@ def _show(result: "Reconstruction", report: Report, json: bool) -> None:
     if json:
         names = "x", "y", "wavefront_error_nm", "slope_error_arcsec"
         sizes = {"measurements": measurements, "target_slopes": len(system.centres())}
-        targets = [dict(zip(names, row)) for row in rows]
+        targets = [dict(zip(names, map(output.as_json, row))) for row in rows]
         output.print_json({**sizes, "targets": targets, "report": report.to_dict()})
         return
     print(report, end="\n\n")

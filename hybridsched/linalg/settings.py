@@ -33,6 +33,6 @@ def checked_cluster(cluster: Any) -> Any:
     """None for this process."""
     if cluster is None or cluster is False:
         return None
-    if not hasattr(cluster, "submit"):
+    if not (hasattr(cluster, "submit") and hasattr(cluster, "put")):  # as no Dask client has
         raise InputError(f"cluster must be a Cluster or a connection, not {cluster!r:.80}")
     return cluster

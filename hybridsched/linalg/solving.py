@@ -81,6 +81,8 @@ def cho_solve(
 ) -> Any:
     """Solve with a Cholesky factor, given with its side: `cho_solve((cholesky(a), True), b)`."""
     factor, lower = _pair(c_and_lower, "(factor, lower), such as (cholesky(a), True)")
+    if type(lower) is np.ndarray and lower.dtype == bool and len(sides := np.unique(lower)) == 1:
+        lower = sides[0]  # SciPy's cho_factor gives one for each matrix of a batch
     if not isinstance(lower, int | np.integer | np.bool_):
         raise InputError("cho_solve takes (factor, lower), where lower is True or False")
     return _answer("cho_solve", bool(lower), 0, False, (factor, b), **keywords)

@@ -54,7 +54,7 @@ def reconstruct(
     """
     if not (report is None or callable(report)):
         raise InputError(f"report must be a function, not {type(report).__name__}")
-    if cluster and not hasattr(cluster, "submit"):
+    if cluster and not (hasattr(cluster, "submit") and hasattr(cluster, "put")):
         raise InputError(f"cluster must be a Cluster or a connection, not {cluster!r:.80}")
     errors, transposes = _graph(system, tile)
     wanted = [*errors, *transposes * reconstructors]

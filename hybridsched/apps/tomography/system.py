@@ -109,7 +109,9 @@ class System:
 
         The first half of the slopes is along x, and the second along y.
         """
-        sensor = target_sensor(self, (0, 0)) if star is None else guide_sensors(self)[star]
+        if star is not None and star not in range(-len(self.stars), len(self.stars)):
+            raise InputError(f"there is no star {star!r:.80} among {len(self.stars)}")
+        sensor = target_sensor(self, (0, 0)) if star is None else guide_sensors(self)[int(star)]
         return lenslet_centres(sensor)
 
 

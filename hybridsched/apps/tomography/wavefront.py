@@ -8,7 +8,10 @@ from hybridsched.apps.tomography.geometry import ARCSEC, Sensor, lit_lenslets
 
 
 def error_nm(sensor: Sensor, covariance: np.ndarray) -> float:
-    """The root mean square over the lit lenslets, without piston, for slopes of this covariance."""
+    """The root mean square over the lit lenslets, without piston, for slopes of this covariance.
+
+    It is NaN if the lenslets are not all joined, since slopes then fix no wavefront.
+    """
     return float(np.sqrt(max(np.vdot(_weights(sensor), covariance), 0.0)))
 
 
@@ -33,9 +36,9 @@ def _weights(sensor: Sensor) -> np.ndarray:
     first, second = pairs(numbers, numbers.T, count)
     steps, sums = second - first, sum(pairs(numbers, numbers + count, 2 * count))
     laplacian = steps.T @ steps
-    # Each connected part has a piston of its own, which this holds at 0.
-    parts = sparse.csgraph.connected_components(laplacian)[1]
-    normal = laplacian.toarray() + (parts[:, None] == parts)
+    if count < 2 or sparse.csgraph.connected_components(laplacian)[0] > 1:
+        return np.full((2 * count, 2 * count), np.nan)
+    normal = laplacian.toarray() + 1  # which holds the piston at 0
     fit = linalg.cho_solve(linalg.cho_factor(normal), (steps.T @ sums).toarray())
     nm_per_arcsec = sensor.diameter / sensor.lenslets / 2 * ARCSEC * 1e9
     return fit.T @ fit * (nm_per_arcsec**2 / count)

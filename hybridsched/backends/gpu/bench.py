@@ -87,6 +87,12 @@ class GpuBench(Bench):
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[int]:
+        """Makes the stream CuPy's current one, and gives its cuBLAS handle."""
+        with self._computing(), self._stream:
+            yield self._lane.handle
+
     def holds(self, array: Any) -> bool:
         return isinstance(array, cupy.ndarray)
 
@@ -135,11 +141,11 @@ class GpuBench(Bench):
         self._launch("transpose", (-(-len(a) // _SIDE)) ** 2, *self._matrix(a), len(a), cleared)
 
     def conjugate(self, a: Any) -> None:
-        with self._computing(), self._stream:
+        with self.lent():
             cupy.conjugate(a, out=a)
 
     def spoil(self, a: Any) -> None:
-        with self._computing(), self._stream:
+        with self.lent():
             a.fill(np.nan)
 
     def gather(self, to: Any, source: Any, rows: Array) -> None:
@@ -225,7 +231,7 @@ class GpuBench(Bench):
                 "copy", blocks, *self._matrix(room), source.data.ptr, *steps, rows, columns
             )
         else:
-            with self._computing(), self._stream:
+            with self.lent():
                 cupy.copyto(room, source, casting="unsafe")
 
     def _move_rows(self, to: Any, source: Any, rows: Array, scatters: bool) -> None:

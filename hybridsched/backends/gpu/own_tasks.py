@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 
 from hybridsched.backends.gpu import cublas
+from hybridsched.backends.gpu.bench import GpuBench
 from hybridsched.backends.gpu.cuda import new_event
 from hybridsched.backends.gpu.engine import GpuEngine, OnPiece
 from hybridsched.backends.gpu.timeline import Timeline
@@ -47,23 +48,22 @@ def run_task(
 def run_filler(
     engine: GpuEngine, filler: Filler, region: Region, out: Any, on_piece: OnPiece
 ) -> None:
-    room = out if isinstance(out, cupy.ndarray) else engine.empty(out.shape, out.dtype)
-    context = GpuContext(engine, engine.empty((0,), np.dtype(np.uint8)), on_piece)
-    with engine.computing():
-        timeline, stream = Timeline(engine.card), engine.card.compute.stream
-        start = timeline.mark(stream)
-        filler.on_gpu(context, region, room)
-        timeline.end("compute", start, stream)
-        timeline.deliver()
-    if room is not out:
-        engine.download(room, out)
+    """On a bench's stream, so that no other task is handed its temporaries while they are read."""
+    with GpuBench(engine, out.dtype, on_piece, False) as bench:
+        room = out if bench.holds(out) else bench.empty(out.shape)
+        with bench.lent() as handle:
+            filler.on_gpu(GpuContext(engine, bench.empty((0,)), on_piece, handle), region, room)
+        bench.deliver(room, out)
 
 
 class GpuContext:
     threads = 1
 
-    def __init__(self, engine: GpuEngine, workspace: Any, on_piece: OnPiece) -> None:
+    def __init__(
+        self, engine: GpuEngine, workspace: Any, on_piece: OnPiece, handle: int | None = None
+    ) -> None:
         self.workspace, self._engine = workspace, engine
+        self._handle = handle or engine.card.compute.handle
         self._check = on_piece or (lambda: None)
 
     def load(self, source: Any, room: Any) -> None:
@@ -89,7 +89,7 @@ class GpuContext:
         )
         product = cublas.product(gemm, out.dtype)
         with card.launching:
-            product(card.compute.handle, a.data.ptr, b.data.ptr, out.data.ptr, False)
+            product(self._handle, a.data.ptr, b.data.ptr, out.data.ptr, False)
 
     def map(self, function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
         values = []

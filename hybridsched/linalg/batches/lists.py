@@ -15,12 +15,13 @@ from hybridsched.linalg.batches import jobs
 from hybridsched.linalg.batches.jobs import INT32
 from hybridsched.linalg.batches.systems import Systems, split
 from hybridsched.linalg.batches.tables import answer_together, staged_bytes
+from hybridsched.linalg.dense import answer
 from hybridsched.linalg.lists import first_true, launch_budget, rounds, working_home
 from hybridsched.linalg.questions import Question
 from hybridsched.linalg.settings import Settings
 from hybridsched.model.network import Shape
 from hybridsched.runtime.arrays import Resident, delivered, on_host
-from hybridsched.runtime.lazy.array import Lazy
+from hybridsched.runtime.lazy.array import Lazy, lazy
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.report import Report, TaskRecord
 from hybridsched.runtime.request import Options
@@ -30,9 +31,10 @@ def answer_list(question: Question, operands: Sequence[Any], settings: Settings)
     systems = Systems.checked(question, operands)
     if systems.is_lazy:
         if settings.cluster is None and not question.return_info:
-            answers = [_alone(question, each, settings) for each in zip(*operands)]
+            entries = ([*map(lazy, each)] for each in zip(*systems.operands))
+            answers = [answer(question, each, settings, dtype=systems.dtype) for each in entries]
             return tuple(map(list, zip(*answers)))
-        systems = Systems.checked(question, _computed(operands, settings))
+        systems = Systems.checked(question, _computed(systems.operands, settings))
     way = _in_process if settings.cluster is None or not systems.count else _on_cluster
     results, statuses = way(question, systems, settings)
     if question.return_info:
@@ -40,12 +42,6 @@ def answer_list(question: Question, operands: Sequence[Any], settings: Settings)
     if (first := first_true(statuses != 0)) is not None:
         raise SingularError(question.is_positive, int(statuses[first]), (first,))
     return tuple(results)
-
-
-def _alone(question: Question, operands: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
-    from hybridsched.linalg import dense
-
-    return dense.answer(question, operands, settings)
 
 
 def _computed(operands: Sequence[Any], settings: Settings) -> list[list[Any]]:
@@ -82,7 +78,8 @@ def _in_process(
                 result[i] = value
     alone = Settings(options, None, reports.append if settings.report else None)
     for i in np.flatnonzero(is_routed).tolist():
-        *made, status = _alone(question._replace(return_info=True), systems.entry(i), alone)
+        asked = question._replace(return_info=True)
+        *made, status = answer(asked, systems.entry(i), alone, dtype=systems.dtype)
         statuses[i] = status.item()
         for result, value in zip(results, made):
             result[i] = value if isinstance(value, Resident) else delivered(goal, value)

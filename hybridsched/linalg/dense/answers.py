@@ -20,6 +20,7 @@ from hybridsched.runtime import placement
 from hybridsched.runtime.arrays import delivered
 from hybridsched.runtime.lazy.array import Lazy, lazy
 from hybridsched.runtime.machine import CPU
+from hybridsched.runtime.report import graph_report
 from hybridsched.runtime.request import Options
 
 Form = tuple[Shape, DType]
@@ -28,11 +29,17 @@ _NUMPY = frozenset({np.ndarray})
 
 
 def answer(
-    question: Question, operands: Sequence[Any], settings: Settings, tile: int | None = None
+    question: Question,
+    operands: Sequence[Any],
+    settings: Settings,
+    tile: int | None = None,
+    dtype: DType | None = None,
 ) -> tuple[Any, ...]:
-    """The operands are arrays of any kind. A status is a NumPy scalar if the others are NumPy's."""
+    """The operands are arrays of any kind. `dtype` is one that theirs promote to."""
     options, cluster, report = settings
     forms, kinds = [(each.shape, each.dtype) for each in operands], set(map(type, operands))
+    if dtype is not None:
+        forms[0] = forms[0][0], dtype
     is_plain = kinds == _NUMPY and cluster is None and not (options.memory_limit or report or tile)
     if is_plain and (direct := _direct(question, options.device, *forms)):
         return direct(*operands)
@@ -42,7 +49,7 @@ def answer(
 def _routed(work: Whole, settings: Settings, is_plain: bool, *operands: Any) -> tuple[Any, ...]:
     question, results = work.question, None
     if not (work.n and math.prod(work.results[0].shape)):
-        return _empty(work, operands)
+        return _empty(work, operands, settings)
     if question.kind == "lu_factor" and is_plain and _has_only_cores(settings.options.device):
         if results := calls.as_one_task(_transposed(work), operands, settings):
             results[0] = results[0].T
@@ -82,10 +89,12 @@ def _transposed(work: Whole) -> Whole:
     return replace(work, is_transposed=True)
 
 
-def _empty(work: Whole, operands: Sequence[Any]) -> tuple[Any, ...]:
+def _empty(work: Whole, operands: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
     results = [np.zeros(*each) for each in work.results]
-    if Lazy in map(type, operands):
+    if settings.cluster is None and Lazy in map(type, operands):
         return tuple(map(lazy, results))
+    if settings.report:
+        settings.report(graph_report(len(operands), *work.results[0], None, {}, 0.0))
     return tuple([delivered(placement.result_home(operands, None), each) for each in results])
 
 

@@ -23,17 +23,24 @@ _INTEGER = np.dtype(np.int32)
 
 
 class TileGraph:
-    """`columns` are those of `b`, or None for a vector."""
+    """`columns` are those of `b`, or None for a vector, and its tiles have up to `strip`."""
 
     def __init__(
-        self, site: Site, question: Question, n: int, columns: int | None, dtype: DType, side: int
+        self,
+        site: Site,
+        question: Question,
+        n: int,
+        columns: int | None,
+        dtype: DType,
+        side: int,
+        strip: int,
     ) -> None:
         self._site, self._question, self._n, self._dtype = site, question, n, dtype
         self._side, self._spans = side, _spans(n, side)
         self._b_shape = (n,) if columns is None else (n, columns)
         self._strips: list[Bounds] = [()]
         if columns:
-            self._strips = [(x,) for x in _spans(columns, -(-columns // -(-columns // side)))]
+            self._strips = [(x,) for x in _spans(columns, -(-columns // -(-columns // strip)))]
 
     def build(self, inputs: Sequence[int], width: int) -> list[int]:
         """`width` is that of LU's panels."""

@@ -39,8 +39,8 @@ class Tiling:
     def is_possible(self) -> bool:
         return self._fitting * _MOST_TILES[self.factorisation] >= self.n
 
-    def checked(self, given: int | None) -> int:
-        """The side that was given, else the best."""
+    def checked(self, given: int | None, inherited: int | None = None) -> int:
+        """The given side, else that of the matrix's own tiles if it fits, else the best."""
         n, most = self.n, _MOST_TILES[self.factorisation]
         if given and given * most < n:
             raise InputError(
@@ -54,12 +54,21 @@ class Tiling:
                 f"a matrix of side {n:,} is cut at most {most} times, and such tiles do not fit; "
                 f"raise memory_limit to at least {self._least_budget_bytes()}"
             )
+        if inherited and n <= inherited * most and inherited <= self._fitting:
+            return inherited
         count = min(_TILES_PER_DEVICE * len(self.team), _MOST_FOR_SHARING)
         shared = max(-(-n // count), _SHARED_SIDE[self.team[0].kind])
         largest = min(self._fitting, max(min(shared, _LARGEST_SIDE), -(-n // most)))
         even = -(-n // -(-n // largest))
         rounded = even + -even % _GRAIN
         return min(rounded, n) if rounded <= min(self._fitting, 1.1 * even) else even
+
+    def strip(self, side: int, columns: int, is_given: bool) -> int:
+        """The width of `b`'s tiles. They may take the room that a small matrix leaves."""
+        if is_given:
+            return max(side, -(-columns // _MOST_TILES[None]))
+        shared = -(-columns // (_TILES_PER_DEVICE * len(self.team)))
+        return max(side, min(self._fitting**2 // side, shared))
 
     def _least_budget_bytes(self) -> int:
         def is_enough(nbytes: int) -> bool:

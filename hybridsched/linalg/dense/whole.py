@@ -152,17 +152,21 @@ class Whole(Tileable):
         team = strongest(devices)
         team_s = min(seconds.get(each.name, math.inf) for each in team)
         is_wanted = team_s == math.inf or (len(team) > 1 and team_s > _WORTH_SHARING_S)
-        return not seconds or (is_wanted and self._tiling(devices).is_possible)
+        return not seconds or (is_wanted and self.has_tiles_for(devices))
+
+    def has_tiles_for(self, devices: Sequence[Device]) -> bool:
+        return self._tiling(devices).is_possible
 
     def in_tiles(self, site: Site, inputs: Sequence[int]) -> Sequence[int]:
         from hybridsched.linalg.dense.graphs import TileGraph
 
-        tiling, given = self._tiling(site.devices), self.tile or site.side_of(inputs[0])
-        side = width = tiling.checked(given)
+        tiling, sides = self._tiling(site.devices), (self.tile, site.side_of(inputs[0]))
+        side = width = tiling.checked(*sides)
         if self.question.kind == "solve":  # squares may be far wider than panels
-            side = replace(tiling, factorisation=None).checked(given)
+            side = (tiling := replace(tiling, factorisation=None)).checked(self.tile)
         columns = None if self.is_vector else self.columns
-        graph = TileGraph(site, self.question, self.n, columns, self.scalar, side)
+        strip = tiling.strip(side, self.columns, bool(self.tile))
+        graph = TileGraph(site, self.question, self.n, columns, self.scalar, side, strip)
         return graph.build(inputs, width)
 
     def _tiling(self, devices: Sequence[Device]) -> Tiling:

@@ -19,6 +19,8 @@ from hybridsched.planning.formulas.formula import Applied, Generated
 from hybridsched.planning.formulas.grouping import SHARE_OF_BUDGET
 from hybridsched.planning.formulas.sizing import Sizing
 
+_VAST_BYTES = 2**29  # of a generated matrix, whose tiles may spare it a triangle
+
 
 class Place(NamedTuple):
     """One of the graph's arrays, or a dense part of a flat one."""
@@ -45,6 +47,10 @@ class Tileable(Procedure):
     @abc.abstractmethod
     def gains_from_tiles(self, devices: Sequence[Device], arrays: tuple[Operand, ...]) -> bool:
         """Whether a graph is worth simulating. Each device has the memory of one task."""
+
+    @abc.abstractmethod
+    def has_tiles_for(self, devices: Sequence[Device]) -> bool:
+        """Whether any fit these."""
 
     @abc.abstractmethod
     def in_tiles(self, site: "Site", inputs: Sequence[int]) -> Sequence[int]:
@@ -166,7 +172,8 @@ class Site:
         return Graph(tuple(tasks), self.shapes, results, host_bytes, piecewise)
 
     def _is_tiled(self, work: Tileable, inputs: Sequence[int]) -> bool:
-        if work.tile or self.side_of(inputs[0]):
+        is_possible = work.has_tiles_for(self.devices)
+        if work.tile or (is_possible and self.side_of(inputs[0])):
             return True
         described = [self._sizing.operands[each] for each in inputs]
         arrays = (*described, self._sizing.dense(work.shape, work.dtype))
@@ -177,7 +184,8 @@ class Site:
         else:
             return True
         is_generated = isinstance(self.entries[inputs[0]].what, Generated)
-        is_vast = is_generated and self._sizing.nbytes(inputs[0]) > self.gpu_room // 4
+        least_bytes = min(self.gpu_room // 4, _VAST_BYTES)
+        is_vast = is_generated and is_possible and self._sizing.nbytes(inputs[0]) > least_bytes
         chosen = self._may_cut and (is_vast or work.gains_from_tiles(self.devices, arrays))
         self.has_chosen_tiles |= chosen
         return chosen

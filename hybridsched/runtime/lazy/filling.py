@@ -12,21 +12,24 @@ import cloudpickle
 import numpy as np
 
 from hybridsched.backends.cpu.own_tasks import CpuContext
+from hybridsched.backends.host_memory import as_region, chunks
 from hybridsched.cost.operation import Demand, Operand
 from hybridsched.cost.own_task import threads_of
 from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.procedure import Procedure, Result, is_there, priced
 from hybridsched.cost.profile import Device
 from hybridsched.errors import InputError
-from hybridsched.model.bounds import Bounds, extents, region_from
+from hybridsched.model.bounds import Bounds, bounds_of, extents, region_from
 from hybridsched.model.dtypes import DType, compute_dtype, gpu_supports, numeric_dtype
 from hybridsched.model.filler import Filler
+from hybridsched.model.routine import part_of
 from hybridsched.planning.formulas.formula import Generated
 from hybridsched.runtime.lazy.array import Lazy, interned
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.request import parse_amount
 
 _SHARE_OF_GEMM = 0.25  # such kernels use no tensor cores, and few fused multiply-adds
+_SHARE_OF_BUDGET, _LARGEST_REGION_BYTES = 8, 2**28  # NumPy code makes a few temporaries as large
 _CALL_S, _CORE_FLOPS = 2e-4, 1e10
 
 
@@ -115,7 +118,11 @@ class Fill(Procedure):
         threads = threads_of(device) if device.kind == "cpu" else machine.cpu.team.threads
         context = CpuContext(machine.cpu.team, threads, np.empty(0, np.uint8), on_piece)
         with np.errstate(all="ignore"):  # as on a GPU
-            filler.on_cpu(context, region_from(self.bounds), room)
+            nbytes = min(device.memory_bytes // _SHARE_OF_BUDGET, _LARGEST_REGION_BYTES)
+            for index, _ in chunks(room, max(nbytes // room.itemsize, 1)):
+                part = bounds_of(region := as_region(index, room.ndim), room.shape)
+                moved = [(a + at, b + at) for (a, b), (at, _) in zip(part, self.bounds)]
+                filler.on_cpu(context, region_from(tuple(moved)), part_of(room, region))
         if room is not out:
             machine.gpu(device.name).upload(room, out)
 
