@@ -260,6 +260,7 @@ def _cusparse_bsrmv(cupy: Any, a: Any, data: Any, x: Any) -> Callable[[], Any]:
     library.cusparseCreate(ctypes.byref(handle))
     library.cusparseCreateMatDescr(ctypes.byref(description))
     side, rows = a.blocksize[0], len(a.indptr) - 1
-    matrix = description, data, cupy.asarray(a.indptr), cupy.asarray(a.indices), side
+    indices = [cupy.asarray(each.astype(np.int32)) for each in (a.indptr, a.indices)]
+    matrix = description, data, *indices, side
     arguments = handle, 0, 0, rows, rows, len(a.indices), np.ones(1), *matrix, x, np.zeros(1), y
     return _calling(cupy, library.cusparseDbsrmv, arguments, y)

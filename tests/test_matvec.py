@@ -16,6 +16,7 @@ import hybridsched as hs
 from hybridsched import linalg
 from hybridsched.backends.gpu import matvec_source
 from hybridsched.model.panels import UPPER
+from hybridsched.model.sparse import Pattern, chunk_blocks
 
 DTYPES = ("float64", "complex128", "float32", "complex64")
 
@@ -271,6 +272,9 @@ def test_small_products_load_nothing_heavy():
 def test_the_kernels_compile_for_an_old_gpu(tmp_path):
     entry, value = np.dtype("complex64"), np.dtype("complex128")
     text = matvec_source.render_dense(entry, value, UPPER, True, False, matvec_source.tiling(value))
-    (source := tmp_path / "symv.cu").write_text(text)
-    command = ["nvcc", "-std=c++17", "-arch=sm_75", "-ptx", "-o", tmp_path / "symv.ptx", source]
-    subprocess.run(command, check=True)
+    pattern = Pattern((64, 64), (64, 64), entry, 1, 1, chunk_blocks(64, 64, entry.itemsize))
+    lines = matvec_source.lines(pattern, value)
+    for each in (text, matvec_source.render_sparse(entry, value, (64, 64), pattern[-1], lines)):
+        (source := tmp_path / "kernel.cu").write_text(each)
+        options = ["-std=c++17", "-arch=sm_75", "-cubin", "-o", tmp_path / "kernel.cubin"]
+        subprocess.run(["nvcc", *options, source], check=True)

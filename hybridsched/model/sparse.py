@@ -20,7 +20,7 @@ from hybridsched.model.units import KIB
 
 LONGEST_SIDE = 64
 _MOST_BLOCKS = 2**31 - 2**16
-_CHUNK_BYTES, _CHUNK_LINES = 64 * KIB, 1024
+_CHUNK_BYTES, _CHUNK_LINES = 96 * KIB, 2048
 
 
 class Pattern(NamedTuple):

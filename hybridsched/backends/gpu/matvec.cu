@@ -59,7 +59,7 @@ template <> struct Word<4> { typedef unsigned Type; };
 template <> struct Word<8> { typedef uint2 Type; };
 template <> struct Word<16> { typedef uint4 Type; };
 
-// For the matrix, which is read once and should not push the vectors out of the cache.
+// For the matrix. LOAD is the intrinsic whose way of caching suits the kernel.
 template <class T> INLINE T streamed(const T* address) {
     typedef typename Word<sizeof(T)>::Type Bits;
     union { Bits bits; T value; } both;

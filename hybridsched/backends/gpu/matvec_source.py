@@ -21,8 +21,6 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     most_rows: int
-    blocks: int = 1
-    load: str = "__ldcs"
 
     @property
     def columns(self) -> int:
@@ -53,24 +51,27 @@ class Lines(NamedTuple):
     pack: int
     lanes: int
     depth: int
-    threads: int
-    is_staged: bool = False
-    blocks: int = 1
-    load: str = "__ldcs"
+    blocks: int
+    """How many must fit a multiprocessor, which bounds the registers."""
+    threads: int = 256
 
 
 def tiling(value: DType) -> Tiling:
-    return Tiling(32 // value.itemsize, 8, 4, 256)
+    """The quickest that were timed on Hopper, as are the rules of `lines`."""
+    return Tiling(4, 16, 4, 256) if value.itemsize == 4 else Tiling(2, 8, 4, 256)
 
 
 def lines(pattern: Pattern, value: DType) -> Lines:
-    width = pattern.block[1]
-    pack = min(width & -width, 16 // pattern.dtype.itemsize)
-    lanes = 1
-    while lanes < 32 and width // pack > 3 * lanes:
+    """Many threads with a few loads each beat few with many."""
+    width, itemsize = pattern.block[1], pattern.dtype.itemsize
+    pack = min(width & -width, 16 // itemsize)
+    packs, lanes = width // pack, 1
+    if pack * itemsize == 16 and packs in (4, 8, 16, 32):
+        return Lines(pack, packs, 4, 1)
+    while packs > 3 * lanes:
         lanes *= 2
-    line_bytes = -(-width // (pack * lanes)) * pack * value.itemsize
-    return Lines(pack, lanes, 4 if line_bytes <= 32 else 2, 256)
+    lane_bytes = -(-packs // lanes) * pack * value.itemsize
+    return Lines(pack, lanes, 2, 6 if lane_bytes <= 24 and value.itemsize <= 8 else 1)
 
 
 def render_dense(
@@ -85,8 +86,7 @@ def render_dense(
         "WARPS": tiles.warps,
         "MOST_TILE_ROWS": tiles.most_rows,
         "GATHERERS": GATHERERS,
-        "BLOCKS": tiles.blocks,
-        "LOAD": tiles.load,
+        "LOAD": "__ldg",
     }
     return _render("symv.cu", entry, value, macros)
 
@@ -102,9 +102,8 @@ def render_sparse(
         "LANES": sharing.lanes,
         "DEPTH": sharing.depth,
         "THREADS": sharing.threads,
-        "IS_STAGED": int(sharing.is_staged),
         "BLOCKS": sharing.blocks,
-        "LOAD": sharing.load,
+        "LOAD": "__ldcs",  # so that the blocks do not push x out of the cache
     }
     return _render("spmv.cu", entry, value, macros)
 

@@ -47,63 +47,9 @@ INLINE void multiply_lines(const Entry* __restrict__ data, const int* __restrict
     }
 }
 
-#if IS_STAGED
-INLINE void copy_soon(uint4* to, const uint4* source) {
-#if __CUDA_ARCH__ >= 800
-    const unsigned address = __cvta_generic_to_shared(to);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source));
-#else
-    *to = *source;
-#endif
-}
-
-// Short lines pass through shared memory, so that the whole chunk is in flight at once.
-INLINE void multiply_staged(const Entry* __restrict__ data, const int* __restrict__ columns,
-                            const Value* __restrict__ x, int blocks, Value* products) {
-    __shared__ uint4 stage[CHUNK * ROWS * COLUMNS * sizeof(Entry) / 16];
-    __shared__ Pack<Value> factors[CHUNK * PACKS];
-    constexpr int PER_WORD = 16 / sizeof(Entry), ROUNDS = (CHUNK * PACKS + THREADS - 1) / THREADS;
-    const int elements = blocks * ROWS * COLUMNS, words = elements / PER_WORD;
-    int places[ROUNDS];
-#pragma unroll
-    for (int i = 0; i < ROUNDS; ++i) {
-        places[i] = columns[min(int((threadIdx.x + i * THREADS) / PACKS), blocks - 1)];
-    }
-    for (int i = threadIdx.x; i < words; i += THREADS) {
-        copy_soon(stage + i, reinterpret_cast<const uint4*>(data) + i);
-    }
-    const int last = words * PER_WORD + threadIdx.x;
-    if (last < elements) reinterpret_cast<Entry*>(stage)[last] = data[last];
-    Pack<Value> found[ROUNDS];
-#pragma unroll
-    for (int i = 0; i < ROUNDS; ++i) {
-        const Index at = Index(places[i]) * PACKS + (threadIdx.x + i * THREADS) % PACKS;
-        found[i] = reinterpret_cast<const Pack<Value>*>(x)[at];
-    }
-#pragma unroll
-    for (int i = 0; i < ROUNDS; ++i) {
-        const int at = threadIdx.x + i * THREADS;
-        if (at < CHUNK * PACKS) factors[at] = found[i];
-    }
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-    __syncthreads();
-    for (unsigned line = threadIdx.x; line < blocks * ROWS; line += THREADS) {
-        Value sum = {};
-#pragma unroll
-        for (int k = 0; k < PACKS; ++k) {
-            // Lines of even length start at different places, and so in different banks.
-            constexpr int EVEN = PACKS & -PACKS, PERIOD = EVEN < 8 ? 8 / EVEN : 1;
-            const int at = EVEN > 1 ? (k + line / PERIOD % EVEN) % PACKS : k;
-            const Pack<Entry> entries = reinterpret_cast<Pack<Entry>*>(stage)[line * PACKS + at];
-            const Pack<Value> values = factors[line / ROWS * PACKS + at];
-#pragma unroll
-            for (int j = 0; j < PACK; ++j) add_product(sum, entries.items[j], values.items[j]);
-        }
-        products[line] = sum;
-    }
-}
+#if __CUDA_ARCH__ < 800  // Turing's multiprocessors hold fewer threads
+#undef BLOCKS
+#define BLOCKS 1
 #endif
 
 // `data` and `columns` begin with `first_chunk`. `rows` is null where no row is empty.
@@ -119,11 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) chunks(
     data += Index(nth) * (CHUNK * ROWS * COLUMNS);
     columns += nth * CHUNK;
     x += vector * x_step;
-#if IS_STAGED
-    multiply_staged(data, columns, x, blocks, products);
-#else
     multiply_lines(data, columns, x, blocks * ROWS, products);
-#endif
     __syncthreads();
     for (unsigned output = threadIdx.x; output < outputs; output += THREADS) {
         const int row = head + output / ROWS, line = output % ROWS;
@@ -164,7 +106,9 @@ extern "C" __global__ void carry(const int* __restrict__ starts, const int* __re
         const int owner = __ffs(many) - 1, terms = __shfl_sync(WHOLE_WARP, count, owner);
         Value share = {};
 #pragma unroll 4
-        for (int i = lane; i < terms; i += 32) share = share + carries[at - lane + owner + i * step];
+        for (int i = lane; i < terms; i += 32) {
+            share = share + carries[at - lane + owner + i * step];
+        }
         share = group_sum<32>(share);
         if (lane == owner) sum = share;
     }

@@ -68,7 +68,7 @@ template <int COUNT> INLINE Value across_warp(Value (&sums)[DEPTH], int lane) {
 
 // The panel starts at (top, left) of its matrix, by whose rows and columns x is indexed.
 // For each entry of the batch, `partial` has a vector for each column of tiles, then for each row.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) tiles(
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) tiles(
     const Entry* __restrict__ a, const Value* __restrict__ x, Value* __restrict__ partial,
     Index a_step, Index x_step, Index row_stride, Index given_column_stride, Index top, Index left,
     int rows, int columns, int tile_rows, int down, int across) {
