@@ -15,7 +15,6 @@ from hybridsched.errors import (
     JobCancelledError,
     LimitError,
     MemoryLimitError,
-    SingularError,
     UnknownJobError,
 )
 
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from hybridsched.interop import from_symmray, from_tenpy, to_symmray, to_tenpy
     from hybridsched.model.blocks.legs import Leg
     from hybridsched.model.filler import Filler
+    from hybridsched.model.singular import SingularError
     from hybridsched.model.task import Task
     from hybridsched.runtime.arrays import Resident
     from hybridsched.runtime.blocks.compression import compress
@@ -117,6 +117,7 @@ _MODULES = {
     "Filler": "model.filler",
     "Group": "runtime.groups.group",
     "Member": "runtime.groups.member",
+    "SingularError": "model.singular",
     "Task": "model.task",
     "sum_tasks": "runtime.own_tasks.summing",
 }

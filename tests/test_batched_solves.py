@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hybridsched as hs
-from hybridsched import linalg
+from hybridsched import SingularError, linalg
 from hybridsched.backends.cpu import small_solves
-from hybridsched.errors import InputError, MemoryLimitError, SingularError
+from hybridsched.errors import InputError, MemoryLimitError
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 KINDS = ["cholesky", "lu_factor", "solve", "positive", "cho_solve", "lu_solve", "triangular"]

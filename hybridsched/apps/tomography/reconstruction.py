@@ -12,7 +12,7 @@ from hybridsched import linalg
 from hybridsched.apps.tomography import wavefront
 from hybridsched.apps.tomography.covariance import covariances
 from hybridsched.apps.tomography.system import System, target_sensor
-from hybridsched.errors import InputError, SingularError
+from hybridsched.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ def reconstruct(
     wanted = [*errors, *transposes * reconstructors]
     try:
         values = _computed(wanted, cluster, report, device=device, memory_limit=memory_limit)
-    except SingularError as error:
+    except hs.SingularError as error:
         raise InputError(
             f"measurement {error.pivot - 1:,} follows from those before it, so there is no "
             "reconstructor; give the guide stars some noise"

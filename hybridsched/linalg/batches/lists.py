@@ -10,7 +10,7 @@ from hybridsched.api import compute
 from hybridsched.backends.host_memory import Array
 from hybridsched.backends.small_solves import LARGEST
 from hybridsched.cost.operation import HOST
-from hybridsched.errors import InputError, SingularError
+from hybridsched.errors import InputError
 from hybridsched.linalg.batches import jobs
 from hybridsched.linalg.batches.jobs import INT32
 from hybridsched.linalg.batches.systems import Systems, split
@@ -20,6 +20,7 @@ from hybridsched.linalg.lists import first_true, launch_budget, rounds, working_
 from hybridsched.linalg.questions import Question
 from hybridsched.linalg.settings import Settings
 from hybridsched.model.network import Shape
+from hybridsched.model.singular import SingularError
 from hybridsched.runtime.arrays import Resident, delivered, on_host
 from hybridsched.runtime.lazy.array import Lazy, lazy
 from hybridsched.runtime.machine import CPU, this_machine

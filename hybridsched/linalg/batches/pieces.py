@@ -10,7 +10,6 @@ from hybridsched.backends import small_solves as fields
 from hybridsched.backends.small_solves import FACTORISES, LARGEST, SOLVES, Job
 from hybridsched.cost.operation import HOST
 from hybridsched.cost.profile import Device
-from hybridsched.errors import SingularError
 from hybridsched.linalg.batches import jobs, large
 from hybridsched.linalg.batches.jobs import INT32
 from hybridsched.linalg.batches.moving import address, copy, empty, strided
@@ -18,6 +17,7 @@ from hybridsched.linalg.questions import Question
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.routine import Region
+from hybridsched.model.singular import SingularError
 from hybridsched.runtime.arrays import on_host
 from hybridsched.runtime.machine import this_machine
 

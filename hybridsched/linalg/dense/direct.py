@@ -13,10 +13,11 @@ from hybridsched.backends.bench import first_bad_pivot
 from hybridsched.backends.cpu.blas import limited_blas
 from hybridsched.backends.host_memory import Array
 from hybridsched.cost.solvers import best_threads
-from hybridsched.errors import MemoryLimitError, SingularError
+from hybridsched.errors import MemoryLimitError
 from hybridsched.linalg.dense.pivots import checked_pivots
 from hybridsched.linalg.dense.whole import Whole
 from hybridsched.linalg.questions import Question
+from hybridsched.model.singular import SingularError
 from hybridsched.model.units import MIB
 from hybridsched.runtime import placement
 from hybridsched.runtime.lazy.local import dense_operand

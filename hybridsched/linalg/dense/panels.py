@@ -16,11 +16,11 @@ from hybridsched.cost import solvers
 from hybridsched.cost.operation import Demand, Operand
 from hybridsched.cost.procedure import Procedure, Result, aligned, is_there, priced
 from hybridsched.cost.profile import Device
-from hybridsched.errors import SingularError
 from hybridsched.linalg.dense.needs import is_usable, scratch_bytes
 from hybridsched.linalg.dense.pivots import row_order
 from hybridsched.linalg.dense.tiles import STEP_S, rooms_bytes
 from hybridsched.model.dtypes import DType
+from hybridsched.model.singular import SingularError
 from hybridsched.runtime.solvers.benches import bench_on
 
 

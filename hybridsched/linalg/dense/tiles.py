@@ -13,9 +13,9 @@ from hybridsched.cost import solvers
 from hybridsched.cost.operation import Demand, Operand
 from hybridsched.cost.procedure import Procedure, Result, aligned, is_there, priced
 from hybridsched.cost.profile import Device
-from hybridsched.errors import SingularError
 from hybridsched.linalg.dense.needs import as_matrix, is_usable, scratch_bytes
 from hybridsched.model.dtypes import DType
+from hybridsched.model.singular import SingularError
 from hybridsched.runtime.solvers.benches import bench_on
 
 STEP_S = {"cpu": 3e-5, "gpu": 6e-5}

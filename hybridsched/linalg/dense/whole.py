@@ -15,13 +15,14 @@ from hybridsched.cost import solvers
 from hybridsched.cost.operation import Demand, Operand
 from hybridsched.cost.procedure import Result, aligned, is_there, priced
 from hybridsched.cost.profile import Device
-from hybridsched.errors import DeviceError, MemoryLimitError, SingularError
+from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.linalg.dense.needs import as_matrix, is_usable, scratch_bytes
 from hybridsched.linalg.dense.pivots import checked_pivots, row_order
 from hybridsched.linalg.dense.sides import Tiling, strongest
 from hybridsched.linalg.questions import Question
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
+from hybridsched.model.singular import SingularError
 from hybridsched.planning.formulas.site import Site, Tileable
 from hybridsched.runtime.solvers.benches import bench_on
 
