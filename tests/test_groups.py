@@ -357,6 +357,33 @@ def test_seats_follow_the_costs():
     assert names(1, 1e8, {"gpu0": 1}) == [("gpu1", 1)]
 
 
+def test_narrow_integers_are_summed_wide_and_each_is_a_list():
+    with hs.Group(3, device="cpu") as group:
+        assert group.run(lambda member: member.sum(np.int32(2**30))) == [3 * 2**30] * 3
+        for each in (dict.fromkeys(range(3)), np.array(3)):
+            with pytest.raises(hs.InputError, match="each must be a list"):
+                group.run(print, each=each)
+
+
+def test_what_a_group_keeps_is_not_given_out_again(cpus):
+    nbytes = 1.2 * min(each.device.memory_bytes for each in cpus._everyone())
+    with hs.Group(cluster=cpus, nbytes=nbytes), pytest.raises(hs.MemoryLimitError):
+        hs.Group(cluster=cpus, nbytes=nbytes)
+    hs.Group(cluster=cpus, nbytes=nbytes).close()
+
+
+def test_a_product_just_after_a_death_finds_the_workers_that_are_left():
+    with hs.Cluster(cpu_workers=2, gpus=0) as cluster:
+        a, x, everyone = hs.put(np.eye(9)), np.arange(9.0), cluster._recruiter.usable()
+        linalg.gemv(a, x, cluster=cluster)
+        os.kill(min(cluster.client.run(os.getpid).values()), signal.SIGKILL)
+        until(lambda: len(cluster.client.nthreads()) == 1)
+        stale, usable = [everyone], cluster._recruiter.usable
+        cluster._recruiter.usable = lambda: stale.pop() if stale else usable()
+        assert_equal(linalg.gemv(a, x, cluster=cluster), x)
+        assert not stale
+
+
 def test_a_workers_death_is_an_error_and_residents_move(cpus):
     """Last, since it costs the cluster a worker."""
 

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -186,8 +187,10 @@ def test_members_get_equal_blocks_and_only_the_entries_they_need(device):
     a, reports = chain(9000, 3), []
     x = np.random.default_rng(0).standard_normal(27_000)
     with linalg.operator(a, members=3, device=device, report=reports.append) as spread:
-        np.testing.assert_allclose(spread @ x, a @ x, atol=1e-12)
-    assert sum(task.bytes_in for task in reports[0].tasks) == x.nbytes + 4 * 3 * 8
+        for _ in range(2):
+            np.testing.assert_allclose(spread @ x, a @ x, atol=1e-12)
+    first, later = (sum(task.bytes_in for task in each.tasks) for each in reports)
+    assert later == x.nbytes + 4 * 3 * 8 and first > later + a.data.nbytes
     skewed = bsr(np.random.default_rng(0), [99] * 10 + [1] * 490, 500, (2, 2))
     with linalg.operator(skewed, members=2, device=device) as spread:
         assert spread.run(lambda part: part.rows) == slice(0, 20)
@@ -200,6 +203,28 @@ def test_an_operator_and_its_adjoint_serve_scipy(device, members):
         x, status = bicg(operator, b, rtol=1e-9)
     assert status == 0
     np.testing.assert_allclose(x, spsolve(a.tocsc(), b), atol=1e-7)
+
+
+def test_a_lazy_product_keeps_the_matrix_as_it_was_checked():
+    a, x = chain(6, 2), np.arange(12.0)
+    y, expected = linalg.spmv(a, hs.lazy(x)), a @ x
+    a.indices[3], a.data[0] = 2**30, 7
+    assert_equal(y.compute(cluster=False), expected)
+
+
+def test_rows_are_joined_inside_any_container(device):
+    pair, x = namedtuple("pair", "rows count"), np.arange(12.0)
+    with linalg.operator(chain(6, 2), members=2, device=device) as a:
+        found = a.run(lambda _, own: {"a": [pair(own, 3)]}, x)["a"][0]
+    assert (found.rows.tolist(), found.count) == (x.tolist(), 3)
+
+
+def test_what_is_not_dense_is_named():
+    a = chain(6, 2)
+    with pytest.raises(hs.InputError, match="dense array, not of type ResidentSparse"):
+        hs.contract("ab,b", hs.put(a), np.ones(12))
+    with pytest.raises(hs.InputError, match="keeps the lower triangle"):
+        linalg.symv(linalg.operator(np.eye(2), hermitian=True), np.ones(2), lower=False)
 
 
 def test_the_example_converges():

@@ -171,9 +171,12 @@ def as_operand(value: Any, owner: str) -> Any:
     if type(value) is np.ndarray or isinstance(value, Resident | Blocked) or is_cupy(value):
         return value
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"{owner} is not an array: {error}") from None
+    if not array.ndim and array.dtype == object and len(getattr(value, "shape", ())):
+        raise InputError(f"{owner} must be a dense array, not of type {type(value).__name__}")
+    return array
 
 
 def as_operands(values: Sequence[Any]) -> list[Any]:

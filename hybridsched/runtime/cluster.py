@@ -9,6 +9,7 @@ import socket
 import time
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -215,7 +216,8 @@ class Connection:
 
     def _members(self, device: str) -> tuple[list[roster.Member], dict[str, str]]:
         self._check_open()
-        everyone = self._recruiter.usable()
+        kept = sum((x._kept_bytes for x in list(self._groups) if not x.closed), Counter[str]())
+        everyone = [roster.less(x, kept[x.device.name]) for x in self._recruiter.usable()]
         return roster.team(everyone, device, self._gpu_problem or self._recruiter.gpu_problem)
 
 

@@ -11,6 +11,7 @@ from hybridsched.cost.links import peer_bytes_per_s
 from hybridsched.cost.profile import Device, Profile
 from hybridsched.cost.records import profile_from_record, profile_to_record
 from hybridsched.errors import DeviceError
+from hybridsched.model.units import rounded_down
 from hybridsched.runtime import hardware, shared
 from hybridsched.runtime.tuning.records import with_tunings
 
@@ -18,6 +19,8 @@ KEY = "hybridsched"
 
 LONG, BRIEF = "long", "brief"
 """The lanes of a service's workers, as Dask resources: each has threads of its own."""
+
+_LEAST_SHARE = 64
 
 SCHEDULER_S = 0.002  # what Dask's scheduler spends on a task
 DISPATCH_S = 0.005  # half of Dask's round trip
@@ -91,6 +94,15 @@ def gpu_problem(workers: Mapping[str, Mapping[str, Any]]) -> str | None:
     """Why an adopted worker has no GPU; a failure of CUDA before any other reason."""
     problems = filter(None, (each.get(KEY, {}).get("gpu_problem") for each in workers.values()))
     return min(problems, key=lambda each: not each.startswith("CUDA failed"), default=None)
+
+
+def less(member: Member, kept_bytes: int) -> Member:
+    """Without the memory that groups keep there. Jobs are left enough to stream through."""
+    if not kept_bytes:
+        return member
+    memory_bytes = member.device.memory_bytes
+    left_bytes = rounded_down(max(memory_bytes - kept_bytes, memory_bytes // _LEAST_SHARE, 1))
+    return replace(member, device=replace(member.device, memory_bytes=left_bytes))
 
 
 def within_limit(device: Device, limit: int | None) -> Device:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.backends.cpu.blas import run_on_cores
+from hybridsched.backends.cpu.blas import limited_blas, run_on_cores
 from hybridsched.backends.host_memory import Array
 from hybridsched.backends.threads import Team
 from hybridsched.model.panels import LOWER, PLAIN, TRANSPOSED, Panel
@@ -41,7 +41,7 @@ def dense(a: Array, panel: Panel, x: Array, y: Array, adds: bool, team: Team, th
     else:
         if not adds:
             y[...] = 0
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), limited_blas(threads):
             _numpy_dense(a, panel, x, y)
     if conjugates:
         np.conjugate(y, out=y)

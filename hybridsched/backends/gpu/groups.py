@@ -20,7 +20,12 @@ class Slot:
     """Memory outside the pool, whose blocks other processes must not see."""
 
     def __init__(self, nbytes: int) -> None:
-        self._memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(max(nbytes, _SHAREABLE_BYTES)), 0)
+        try:
+            memory = cupy.cuda.Memory(max(nbytes, _SHAREABLE_BYTES))
+        except runtime.CUDARuntimeError:  # the pool may be sitting on the rest of the card
+            cupy.get_default_memory_pool().free_all_blocks()
+            memory = cupy.cuda.Memory(max(nbytes, _SHAREABLE_BYTES))
+        self._memory = cupy.cuda.MemoryPointer(memory, 0)
         self.pointer: int = self._memory.ptr
 
     @functools.cached_property
@@ -129,9 +134,10 @@ def docked(card: Card) -> Iterator[Dock]:
         try:
             with dock.stream:
                 yield dock
-        finally:  # the pool would keep this stream's blocks for a stream that is gone
+        finally:  # the pool would keep blocks for streams that are gone
             with contextlib.suppress(runtime.CUDARuntimeError):
-                cupy.get_default_memory_pool().free_all_blocks(dock.stream)
+                for stream in (dock.stream, dock._arriving):
+                    cupy.get_default_memory_pool().free_all_blocks(stream)
 
 
 def _copy(to: int, source: int, nbytes: int, stream: Any) -> None:

@@ -113,6 +113,8 @@ def _product(a: Any, x: Any, form: int | None, settings: Settings) -> Any:
         if module and isinstance(a, module.Operator):
             if _MADE_FOR[a._form] != _MADE_FOR[form]:
                 raise InputError(f"this operator was made for {_MADE_FOR[a._form]}")
+            if (a._form, form) == (LOWER, UPPER):
+                raise InputError("this operator keeps the lower triangle, so lower must be True")
             return a._product(x, settings.report)
         if form is not None and is_sparse(a):
             raise InputError("a is sparse, so it is for spmv")

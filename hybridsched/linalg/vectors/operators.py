@@ -45,7 +45,8 @@ class Operator(LinearOperator):  # type: ignore[misc]
         """Call `function(part, *arrays, **keywords)` on all members, as for a whole Krylov loop.
 
         Each gets a copy, on its device, of its own rows of the arrays. Of what they return, alone
-        or in a tuple, such rows are joined, and anything else is the first member's.
+        or in tuples, lists and dictionaries, such rows are joined. Anything else is the first
+        member's.
         """
         if self._spread is None:
             raise InputError("run needs an operator that was made with a cluster or with members")

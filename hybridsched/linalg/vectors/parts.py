@@ -136,7 +136,19 @@ def visit(
     member: Member, arrays: list[Any], function: Callable[..., Any], keywords: dict[str, Any]
 ) -> Any:
     result = function(member.state[_KEY], *map(member.xp.array, arrays), **keywords)
-    return tuple(map(_on_host, result)) if type(result) is tuple else _on_host(result)
+    return leafwise(_on_host, result)
+
+
+def leafwise(function: Callable[..., Any], *trees: Any) -> Any:
+    """Maps through tuples, lists and dictionaries, as far as all have one form."""
+    first, kind = trees[0], type(trees[0])
+    if all(type(each) is kind for each in trees):
+        if kind is dict and all(each.keys() == first.keys() for each in trees):
+            return {key: leafwise(function, *[each[key] for each in trees]) for key in first}
+        is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
+        if (is_named or kind in (tuple, list)) and len(set(map(len, trees))) == 1:
+            return getattr(kind, "_make", kind)([leafwise(function, *x) for x in zip(*trees)])
+    return function(*trees)
 
 
 def _on_host(value: Any) -> Any:

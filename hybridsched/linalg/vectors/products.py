@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.api import contract, make_plan
+from hybridsched.api import contract, make_plan, put
 from hybridsched.errors import ClusterError, InputError, MemoryLimitError
 from hybridsched.linalg.calls import apply
 from hybridsched.linalg.questions import working_dtype
@@ -22,6 +22,7 @@ from hybridsched.runtime.lazy.array import Lazy
 from hybridsched.runtime.request import Options
 
 _EQUATION = "...ij,...j->...i"
+_ATTEMPTS = 3  # the roster may still list a worker whose death ended the group
 _MOST_GROUPS = 16  # each takes a thread and some descriptors of every worker
 
 
@@ -40,6 +41,8 @@ def dense_product(a: Any, x: Any, form: int, settings: Settings) -> Any:
 
 def sparse_product(matrix: Sparse, x: Any, settings: Settings) -> Any:
     work = _sparse_work(matrix.pattern, x.shape, x.dtype)
+    if type(x) is Lazy and not isinstance(matrix.data, Resident):  # its indices were checked now
+        matrix = Sparse(matrix.pattern, *map(put, matrix[1:]))
     y = _by_group(matrix.data, matrix, x, None, settings)
     return apply(work, (*matrix[1:], x), settings) if y is None else y
 
@@ -111,18 +114,18 @@ def _by_group(holder: Any, a: Any, x: Any, form: int | None, settings: Settings)
     from hybridsched.linalg.vectors.spread import Spread
 
     known, key = vars(holder).setdefault("_spreads", {}), (form, *settings[:2])
-    if (spread := known.get(key, False)) is None:
-        return None
-    if spread and not spread.group.closed:
+    for _ in range(_ATTEMPTS):
+        if (spread := known.get(key, False)) is None:
+            break
+        if not spread or spread.group.closed:
+            if sum(not each.closed for each in list(settings.cluster._groups)) >= _MOST_GROUPS:
+                break
+            spread = False
         try:
+            spread = known[key] = spread or Spread(a, form, None, settings)
             return delivered(None, spread.multiply(on_host(x), settings.report))
+        except MemoryLimitError:
+            known[key] = None
         except ClusterError:  # we still have the values, for the workers that are left
-            pass
-    if sum(not each.closed for each in list(settings.cluster._groups)) >= _MOST_GROUPS:
-        return None
-    try:
-        spread = known[key] = Spread(a, form, None, settings)
-    except MemoryLimitError:
-        known[key] = None
-        return None
-    return delivered(None, spread.multiply(on_host(x), settings.report))
+            continue
+    return None

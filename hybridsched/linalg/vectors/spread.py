@@ -24,7 +24,7 @@ class Spread:
     """`form` is None for a sparse matrix."""
 
     def __init__(self, a: Any, form: int | None, size: int | None, settings: Settings) -> None:
-        options, cluster, _ = settings
+        (options, cluster, _), start_s = settings, perf_counter()
         if form is None:
             self.name, self.shape, self.dtype = "spmv", a.pattern.shape, a.pattern.dtype
             self._multiply_adds, nbytes = a.pattern.elements, sum(a.pattern.sizes_bytes)
@@ -46,6 +46,7 @@ class Spread:
         except BaseException:
             group.close()
             raise
+        self._unreported_s = perf_counter() - start_s
 
     def multiply(self, x: Array, report: OnReport) -> Array:
         """The last axis of `x` has the right length."""
@@ -58,7 +59,8 @@ class Spread:
         products, times_s = zip(*self.group.run(parts.multiply, each=pieces))
         y = np.concatenate(products, axis=1).reshape(shape)
         if report:
-            report(self._report(y, count, times_s, perf_counter() - start_s))
+            report(self._report(y, count, times_s, perf_counter() - start_s + self._unreported_s))
+        self._unreported_s, self._unreported_bytes = 0.0, [0] * self.group.size
         return y
 
     def run(
@@ -79,11 +81,9 @@ class Spread:
             for rank in range(self.group.size)
         ]
         results = self.group.run(parts.visit, function, keywords, each=pieces)
-        if type(results[0]) is tuple:
-            return tuple(self._joined(each) for each in zip(*results))
-        return self._joined(results)
+        return parts.leafwise(self._joined, *results)
 
-    def _joined(self, values: Sequence[Any]) -> Any:
+    def _joined(self, *values: Any) -> Any:
         lengths = [len(x) if isinstance(x, np.ndarray) and x.ndim else None for x in values]
         is_cut = any(lengths == np.diff(bounds).tolist() for bounds in self._cut)
         return np.concatenate(values) if is_cut else values[0]
@@ -115,6 +115,8 @@ class Spread:
                     f"{device.memory_bytes:,}; raise memory_limit, or add workers"
                 )
         group.run(parts.settle, self._cut, each=pieces)
+        self._unreported_bytes = sizes
+        """The rows' own copies, which the first product's report has."""
 
     def _traffic(self, rank: int) -> tuple[int, int]:
         """The entries that a member gets and gives for one vector, the caller's among them."""
@@ -126,6 +128,7 @@ class Spread:
         tasks = []
         for rank, (seat, seconds) in enumerate(zip(seats, times_s)):
             bytes_in, bytes_out = (count * n * y.itemsize for n in self._traffic(rank))
+            bytes_in += self._unreported_bytes[rank]
             compute_s = count * seat.predicted_s
             transfer_s = (bytes_in + bytes_out) / (seat.device.remote_bytes_per_s or math.inf)
             record = TaskRecord(

@@ -64,6 +64,11 @@ class Group:
             self._crew = on_workers.OnWorkers(cluster.client)
         self.size = len(self._seating.seats)
         self.devices = tuple(each.device.name for each in self._seating.seats)
+        self._kept_bytes = Counter[str]()
+        for each in self.devices:
+            self._kept_bytes[each] += int(load.nbytes) // self.size
+        is_here = self._crew is crew and self._seating.seats[0].device.kind == "gpu"
+        self._own_gpus = [this_machine().gpu(each) for each in self._kept_bytes if is_here]
         self._post, self._lock = self._crew.post, threading.Lock()
         self._why_ended: str | None = None
         weakref.finalize(self, _dismiss, self._crew)
@@ -86,7 +91,8 @@ class Group:
         """
         if not callable(function):
             raise InputError(f"the function must be callable, not {type(function).__name__}")
-        if each is not None and not (hasattr(each, "__len__") and len(each) == self.size):
+        is_listed = isinstance(each, Sequence) or getattr(each, "ndim", 0) > 0
+        if each is not None and not (is_listed and len(each) == self.size):
             raise InputError(f"each must be a list with an item for each of {self.size} members")
         own = [()] if each is None else [(item,) for item in each]
         commands: list[Any] = [(function, (*first, *arguments), keywords) for first in own]
@@ -99,6 +105,8 @@ class Group:
                 ) from error
 
         def send() -> None:
+            for gpu in self._own_gpus:  # members get the caller's arrays, on streams of their own
+                gpu.wait_for_caller()
             for rank in range(self.size):
                 self._post.send_body(rank, COMMAND, commands[rank % len(commands)])
 

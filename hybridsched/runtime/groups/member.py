@@ -63,7 +63,8 @@ class Member:
         array = value.get() if is_cupy(value) else np.asarray(value)
         if array.dtype.kind not in "biufc":
             raise InputError(f"sum takes a number or an array of numbers, not {value!r:.80}")
-        array = array.astype(np.int64) if array.dtype.kind == "b" else array
+        if array.dtype.kind in "biu":  # as NumPy's sum widens them
+            array = array.astype(np.uint64 if array.dtype.kind == "u" else np.int64)
         terms, total = self._gather((array.shape, array.dtype.str, array.tobytes())), None
         for rank, (shape, dtype, text) in enumerate(terms):
             if shape != array.shape:

@@ -66,14 +66,22 @@ class OnWorkers:
     def start(self, name: str, seats: Sequence[Seat]) -> None:
         client, post = self._client, self.post
         post.watch = self._watch
+        addresses = {each.address for each in seats}
+
+        async def install() -> None:
+            await client.run(_install, workers=sorted(addresses), asynchronous=True)
+
+        loop: Any = client.loop
+        installing = asyncio.run_coroutine_threadsafe(install(), loop.asyncio_loop)
         try:
-            client.run(_install, workers=sorted({each.address for each in seats}))
+            self._await([installing], addresses)
+            installing.result()
         except (OSError, KeyError) as error:
             raise ClusterError(f"a worker left while the group was starting: {error}") from None
+        finally:
+            installing.cancel()
         coming = [self._connect(rank, seat) for rank, seat in enumerate(seats)]
-        while concurrent.futures.wait(coming, _POLL_S).not_done:
-            post.check()
-            self._watch()
+        self._await(coming, addresses)
         cards = {rank: each.result() for rank, each in enumerate(coming)}
         cards[CALLER] = own = _Card("", shared.domain(), post.bell.doorway)
         prefix = "-".join(("group", *re.findall(r"[^\W\d_]+", name), seats[0].device.kind))
@@ -93,6 +101,14 @@ class OnWorkers:
         futures, self._futures, end_s = self._futures, [], time.monotonic() + patience_s
         while time.monotonic() < end_s and not all(each.done() for each in futures):
             time.sleep(0.002)
+
+    def _await(self, coming: Sequence[concurrent.futures.Future[Any]], addresses: set[str]) -> None:
+        """Dask would try a dead worker's address for half a minute."""
+        while concurrent.futures.wait(coming, _POLL_S).not_done:
+            self.post.check()
+            self._watch()
+            if gone := addresses - set(self._client.nthreads()):
+                raise ClusterError(f"a worker left while the group was starting: {min(gone)}")
 
     def _connect(self, rank: int, seat: Seat) -> "concurrent.futures.Future[_Card]":
         client: Any = self._client
