@@ -80,7 +80,7 @@ def _on_host(array: Any) -> np.ndarray:
 def _gemm_rate(library: Any, n: int) -> float:
     """Flops a second."""
     a = library.asarray(np.random.default_rng(0).standard_normal((n, n)))
-    run = functools.partial(library.matmul, a, a, library.empty_like(a))
+    run = functools.partial(library.matmul, a, a, out=library.empty_like(a))
     run = run if library is np else synchronised(library, run)
     return 2 * n**3 / measure(run, lambda _: None, 0.3, 2, warm_ups=0).median_s
 

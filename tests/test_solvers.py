@@ -134,6 +134,9 @@ def test_triangular_solves(device, case, lower, trans, unit):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_matrices_large_enough_for_blocks_and_threads(device, dtype):
     rng, n = np.random.default_rng(0), 730
+    for side in (255, 256, 257):  # around the rows of one block of a GPU
+        a = general(rng, dtype, side, side)
+        assert lu_residual(a, *linalg.lu_factor(a, device=device)) < THRESHOLD
     a, spd, b = general(rng, dtype, n, n), positive(rng, dtype, n), general(rng, dtype, n, 3)
     for operand in (a, hs.put(a)):
         assert lu_residual(a, *map(host, linalg.lu_factor(operand, device=device))) < THRESHOLD

@@ -295,7 +295,7 @@ def test_tiles_are_even_and_no_more_than_the_budget_needs(name):
         ).checked(None)
         assert 8 * (2 * side * (n + side) if name == "lu" else 6 * side**2) <= budget
         assert (
-            8 * (4 * side * (n + side) if name == "lu" else 24 * side**2) > budget or side >= n / 4
+            8 * (4 * side * (n + side) if name == "lu" else 32 * side**2) > budget or side >= n / 4
         )
 
 

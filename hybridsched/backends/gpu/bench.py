@@ -29,6 +29,7 @@ from hybridsched.model.network import Shape
 
 _SIDE, _THREADS, _MOST_BLOCKS = 32, 256, 2**16
 _LEAVING_BYTES = 4 * 2**20  # less is not worth another thread
+_SHORT_BYTES = 2 * 2**20
 _ELEMENTS = {4: "float", 8: "double", 16: "double2"}
 
 _idle: defaultdict[tuple[Card, bool], list["_Lane"]] = defaultdict(list)
@@ -109,13 +110,23 @@ class GpuBench(Bench):
             before.synchronize()
 
     def load(self, source: Any, room: Any) -> None:
+        if self._is_short(source) and self._is_dense(room):
+            start_s, kind = perf_counter(), runtime.memcpyHostToDevice
+            self._copy(room.data.ptr, source.ctypes.data, source.nbytes, kind)
+            tracing.note("copy in", start_s, source.nbytes)
+            return
         if not self.holds(source):
             self.wait()
         self._fill(source, room)
 
     def store(self, room: Any, out: Any) -> None:
         self.wait()
-        if self.holds(out):
+        if self._is_short(out) and self._is_dense(room):
+            start_s, kind = perf_counter(), runtime.memcpyDeviceToHost
+            self._copy(out.ctypes.data, room.data.ptr, out.nbytes, kind)
+            self.wait()
+            tracing.note("copy out", start_s, out.nbytes)
+        elif self.holds(out):
             self._fill(room, out) if self.holds(room) else self._engine.upload(room, out)
         elif self.holds(room):
             self._engine.download(room, out)
@@ -129,13 +140,10 @@ class GpuBench(Bench):
         return host
 
     def diagonal(self, a: Any) -> Array:
-        (address, pitch), size = self._matrix(a), a.itemsize
-        host, kind = np.empty(min(a.shape), a.dtype), runtime.memcpyDeviceToHost
-        room = self._room(host.nbytes)
-        self._launch("copy", -(-len(host) // _SIDE), room, 1, address, pitch + 1, 1, len(host), 1)
-        runtime.memcpyAsync(host.ctypes.data, room, len(host) * size, kind, self._stream.ptr)
-        self.wait()
-        return host
+        (address, pitch), count = self._matrix(a), min(a.shape)
+        room = self._room(count * a.itemsize)
+        self._launch("copy", -(-count // _SIDE), room, 1, address, pitch + 1, 1, count, 1)
+        return self._read(room, count, a.dtype)
 
     def transpose(self, a: Any, cleared: int = 0) -> None:
         self._launch("transpose", (-(-len(a) // _SIDE)) ** 2, *self._matrix(a), len(a), cleared)
@@ -176,9 +184,12 @@ class GpuBench(Bench):
                 if self._on_piece:
                     self._on_piece()
         pivots = self._read(address, count, np.int32)
-        if out is not None:
-            self._engine.download(a[sent:], out[sent:])
-        return Factored(pivots, first_bad_pivot(self.diagonal(a)), is_delivered=out is not None)
+        if out is None:
+            return Factored(pivots, first_bad_pivot(self.diagonal(a)))
+        self.store(a[sent:], out[sent:])
+        for each in self._leaving:
+            each.result()
+        return Factored(pivots, first_bad_pivot(out.diagonal()), is_delivered=True)
 
     def _send(self, room: Any, out: Array) -> None:
         """A download that follows the work so far, on another thread."""
@@ -214,6 +225,18 @@ class GpuBench(Bench):
             self._launch("clear", len(a), *self._matrix(a), len(a), -1)
         return int(self._read(status, 1, np.int32)[0])
 
+    def _is_dense(self, array: Any) -> bool:
+        return self.holds(array) and array.dtype == self.dtype and array.flags.c_contiguous
+
+    def _is_short(self, host: Any) -> bool:
+        """Whether it is copied sooner on this stream than handed to the copying streams."""
+        is_small = type(host) is np.ndarray and 0 < host.nbytes <= _SHORT_BYTES
+        return is_small and host.dtype == self.dtype and host.flags.c_contiguous
+
+    def _copy(self, to: int, source: int, nbytes: int, kind: int) -> None:
+        self._is_busy = True
+        runtime.memcpyAsync(to, source, nbytes, kind, self._stream.ptr)
+
     def _fill(self, source: Any, room: Any) -> None:
         if not room.size:
             return
@@ -239,7 +262,7 @@ class GpuBench(Bench):
             return
         rows, kind = np.ascontiguousarray(rows, np.int64), runtime.memcpyHostToDevice
         index = self._room(rows.nbytes)
-        runtime.memcpyAsync(index, rows.ctypes.data, rows.nbytes, kind, self._stream.ptr)
+        self._copy(index, rows.ctypes.data, rows.nbytes, kind)
         blocks, sides = min(-(-elements // _THREADS), _MOST_BLOCKS), (len(rows), to.shape[1])
         matrices = *self._matrix(to), *self._matrix(source)
         self._launch("move_rows", blocks, *matrices, index, *sides, scatters)
@@ -255,8 +278,8 @@ class GpuBench(Bench):
 
     def _read(self, address: int, count: int, dtype: Any) -> Array:
         host, kind = np.empty(count, dtype), runtime.memcpyDeviceToHost
-        runtime.memcpyAsync(host.ctypes.data, address, host.nbytes, kind, self._stream.ptr)
-        self._stream.synchronize()
+        self._copy(host.ctypes.data, address, host.nbytes, kind)
+        self.wait()
         return host
 
     def _launch(self, name: str, blocks: int, *arguments: int) -> None:

@@ -14,9 +14,16 @@ __device__ inline REAL magnitude(T x) { return fabs(x.re) + fabs(x.im); }  // as
 __device__ inline T less_product(T c, T a, T b) {
     return {fma(a.im, b.im, fma(-a.re, b.re, c.re)), fma(-a.im, b.re, fma(-a.re, b.im, c.im))};
 }
+// A power of two near 1 / size, which is itself a normal number.
+__device__ inline float unit_of(float size) {
+    return __int_as_float(max(0x7f000000 - (__float_as_int(size) & 0x7f800000), 0x00800000));
+}
+__device__ inline double unit_of(double size) {
+    return __hiloint2double(max(0x7fe00000 - (__double2hiint(size) & 0x7ff00000), 0x00100000), 0);
+}
 // The divisor is scaled first, so that its square neither overflows nor vanishes.
 __device__ inline T quotient(T x, T by) {
-    const REAL scale = 1 / fmax(fabs(by.re), fabs(by.im)), re = by.re * scale, im = by.im * scale;
+    const REAL scale = unit_of(fmax(fabs(by.re), fabs(by.im))), re = by.re * scale, im = by.im * scale;
     const REAL inverse = 1 / (re * re + im * im);
     x = {x.re * scale, x.im * scale};
     return {(x.re * re + x.im * im) * inverse, (x.im * re - x.re * im) * inverse};
@@ -150,7 +157,7 @@ lu_panel(T* matrix, Index pitch, int rows, int columns, int start, int stop, int
 #pragma unroll 1
     for (unsigned j = 0; j < width; j++) {  // rows shift left, so column j is always the first
         const int turn = j % 2;
-        if (threadIdx.x == 0) expect(&barriers[turn], blocks * sizeof(Offer));
+        if (threadIdx.x == 0 && blocks > 1) expect(&barriers[turn], blocks * sizeof(Offer));
         Bid own = {0, 0, NOWHERE, 0};
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
@@ -167,14 +174,17 @@ lu_panel(T* matrix, Index pitch, int rows, int columns, int start, int stop, int
                     for (int c = 0; c < WIDTH; c++) offer.row[c] = a[r][c];
         }
         __syncthreads();
-        const int leader = best_of(offers[turn], WARPS);
-        for (int at = threadIdx.x; at < blocks * PIECES; at += THREADS) {
-            const uint4 piece = ((const uint4*)&offers[turn][leader])[at % PIECES];
-            send(piece, (uint4*)&inbox[turn][blockIdx.x] + at % PIECES, &barriers[turn], at / PIECES);
+        const Offer* best = &offers[turn][best_of(offers[turn], WARPS)];
+        if (blocks > 1) {
+            for (int at = threadIdx.x; at < blocks * PIECES; at += THREADS) {
+                uint4* const to = (uint4*)&inbox[turn][blockIdx.x] + at % PIECES;
+                send(((const uint4*)best)[at % PIECES], to, &barriers[turn], at / PIECES);
+            }
+            await(&barriers[turn], j / 2 % 2);
+            __syncwarp();
+            best = &inbox[turn][best_of(inbox[turn], blocks)];
         }
-        await(&barriers[turn], j / 2 % 2);
-        __syncwarp();
-        const Offer& won = inbox[turn][best_of(inbox[turn], blocks)];
+        const Offer& won = *best;
         const Bid bid = won.bid;
         auto swapped = [&](unsigned at) { return at == bid.position ? j : at == j ? bid.position : at; };
         target = swapped(target);

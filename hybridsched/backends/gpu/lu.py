@@ -76,7 +76,7 @@ def _launch(card: Card, dtype: DType, height: int, columns: int) -> KernelLaunch
     most = _kernel(card, dtype, 1).blocks
     per_thread = next(x for x in _rows_per_thread(dtype) if height <= x * most * _THREADS)
     function, shared_bytes, _ = _kernel(card, dtype, per_thread)
-    blocks = min(max(-(-max(height, columns) // _THREADS), 2), most)
+    blocks = min(-(-max(height, columns) // _THREADS), most)
     return KernelLaunch(function.kernel.ptr, blocks, _THREADS, shared_bytes, [0] * 7, False, blocks)
 
 

@@ -26,7 +26,8 @@ __device__ inline int sweep(const Triangle t, Value* x, int n) {
     if (!can_divide(diagonal)) bad = min(bad, i);
     Value sums[COLUMNS], near[LANES];
 #pragma unroll
-    for (int c = 0; c < COLUMNS; c++) sums[c] = x[i * COLUMNS + c];
+    for (int c = 0; c < COLUMNS; c++)  // spare lanes must not read what the last row's lane writes
+      sums[c] = done + member < n ? x[i * COLUMNS + c] : value_of(0);
 #pragma unroll 8
     for (int k = 0; k < done; k++) {
       const Value factor = t(i, nth(k));

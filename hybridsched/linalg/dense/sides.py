@@ -14,8 +14,9 @@ from hybridsched.planning.formulas.site import NoTilesFit
 
 # A graph of this many tiles a side takes a few seconds to plan.
 _MOST_TILES = {"cholesky": 64, "lu": 256, None: 64}
-# Two tasks are in flight. Each has its own tile, and two that take turns to arrive.
-_TILES_IN_FLIGHT = 6
+# Two tasks are in flight. Each has its own tile and two that take turns to arrive, or four if the
+# cache has neither operand of a product.
+_TILES_IN_FLIGHT = 8
 _SHARED_SIDE = {"cpu": 512, "gpu": 2048}  # smaller products fall short of a device's rate
 _LARGEST_SIDE = 8192  # larger ones gain nothing, and their diagonal tiles keep others waiting
 _TILES_PER_DEVICE, _GRAIN = 4, 128
