@@ -168,6 +168,13 @@ def test_lenslets_that_are_not_joined_fix_no_wavefront():
         SMALL.centres(70)
 
 
+def test_the_kept_sample_of_a_system_opens():
+    system = tomography.load(Path(__file__).parent / "data" / "tomography_v1.yaml")
+    assert (system.lenslets, system.r0, system.layers[3].height) == (14, 0.14, 11_000)
+    assert (system.stars[0].height, system.stars[5].lenslets) == (90_000, 7)
+    assert system.targets[2] == (-15, 25)
+
+
 def test_noiseless_stars_that_see_the_same_are_refused():
     system = replace(SMALL, stars=[GuideStar(0, 0, noise=0)] * 2)
     with pytest.raises(hs.InputError, match="give the guide stars some noise"):
