@@ -22,6 +22,7 @@ VAST_SIDE, LIMIT_BYTES = 40_000, 4 * 2**30
 
 _THRESHOLD = 30
 _ROUNDS = 5
+_SPIN_S = 0.15  # for this long after a threaded call, OpenBLAS's threads keep their cores busy
 
 
 def lu(sides: tuple[int, ...] = SIDES, dtypes: tuple[str, ...] = DTYPES) -> Iterator[Row]:
@@ -79,6 +80,7 @@ def _in_rounds(runs: dict[str, Any], check: Any, blas: Any) -> dict[str, Timed]:
             check if turn == 0 else lambda _: None,
             16 * (not turn and name == "ours"),
         )
+        time.sleep(_SPIN_S * (name == "ours"))  # it would else always follow SciPy's most threads
         with blas.limit(limits=threads, user_api="blas"):
             samples[name].append(measure(run, checking, 0.02, 2, warm_ups))
     return {name: _middle(each) for name, each in samples.items()}
