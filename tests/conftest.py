@@ -104,3 +104,23 @@ def _skip_without_gpu(request):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def cpus():
+    with hs.Cluster(cpu_workers=2, gpus=0) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def cluster(kind, gpu_problem):
+    """The two GPU workers share one GPU. Graphs use it only where it is named."""
+    if kind == "gpu" and gpu_problem:
+        pytest.skip(gpu_problem)
+    with hs.Cluster(2, 0) if kind == "cpu" else hs.Cluster(1, [0, 0]) as cluster:
+        yield cluster

@@ -33,12 +33,6 @@ def long_job(cluster):
 
 
 @pytest.fixture(scope="module")
-def cpus():
-    with hs.Cluster(cpu_workers=2, gpus=0) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="module")
 def both(gpu_problem):
     """Two GPU workers, which share one GPU, and a CPU worker."""
     if gpu_problem:

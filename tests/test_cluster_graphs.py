@@ -26,20 +26,6 @@ from hybridsched.runtime.jobs.dispatch import Dispatcher
 from hybridsched.runtime.jobs.mappings import sole_writer
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def kind(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def cluster(kind, gpu_problem):
-    """The two GPU workers share one GPU."""
-    if kind == "gpu" and gpu_problem:
-        pytest.skip(gpu_problem)
-    with hs.Cluster(2, 0) if kind == "cpu" else hs.Cluster(1, [0, 0]) as cluster:
-        yield cluster
-
-
 def product(a, b, **options):
     return hs.contract("ab,bc->ac", a, b, **options)
 

@@ -26,12 +26,6 @@ from hybridsched.runtime.groups.seating import Load, choose_seats
 
 
 @pytest.fixture(scope="module")
-def cpus():
-    with hs.Cluster(cpu_workers=2, gpus=0) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="module")
 def gpus(gpu_problem):
     """Two workers share one GPU."""
     if gpu_problem:

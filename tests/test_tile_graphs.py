@@ -82,20 +82,6 @@ def names(report):
     return Counter(task.name for task in report.tasks)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def kind(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def cluster(kind, gpu_problem):
-    """The two GPU workers share one GPU. Graphs use it only where it is named."""
-    if kind == "gpu" and gpu_problem:
-        pytest.skip(gpu_problem)
-    with hs.Cluster(2, 0) if kind == "cpu" else hs.Cluster(1, [0, 0]) as cluster:
-        yield cluster
-
-
 @pytest.mark.parametrize("tile", [None, 200])
 def test_one_graph_of_contractions_factorisations_and_solves(device, tile):
     x, b = general(rng, "complex128", 520, 600), general(rng, "complex128", 520, 230)
