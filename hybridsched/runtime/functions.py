@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import re
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +23,7 @@ from hybridsched.model.network import Shape
 from hybridsched.model.units import KIB
 from hybridsched.runtime import shared
 from hybridsched.runtime.jobs import tasks
-from hybridsched.runtime.jobs.dispatch import Facilities
+from hybridsched.runtime.jobs.dispatch import Facilities, key_prefix
 from hybridsched.runtime.jobs.driver import Record
 from hybridsched.runtime.jobs.job import Job
 from hybridsched.runtime.jobs.supplies import lease_shared
@@ -90,8 +89,7 @@ class Parcel:
         return Graph((task,), {0: ()}, (0,))
 
     def prefix(self, device: Device) -> str:
-        """Dask ends a task's name at the first word that is not all letters."""
-        return "-".join(("call", *re.findall(r"[^\W\d_]+", self.name), device.kind))
+        return key_prefix("call", self.name, device.kind)
 
     def key(self, device: Device) -> str:
         return f"{self.prefix(device)}-{self.token}"

@@ -9,7 +9,6 @@ import concurrent.futures
 import contextlib
 import functools
 import pickle
-import re
 import time
 import uuid
 from collections.abc import Sequence
@@ -27,6 +26,7 @@ from hybridsched.runtime.groups.seating import Seat
 from hybridsched.runtime.groups.serving import serve
 from hybridsched.runtime.groups.wires import HANDLER, Wire, listen
 from hybridsched.runtime.jobs import tasks
+from hybridsched.runtime.jobs.dispatch import key_prefix
 from hybridsched.runtime.machine import CPU, this_machine
 
 # Waking a sleeping core takes several times as long as a letter. The caller has no core of its own.
@@ -84,7 +84,7 @@ class OnWorkers:
         self._await(coming, addresses)
         cards = {rank: each.result() for rank, each in enumerate(coming)}
         cards[CALLER] = own = _Card("", shared.domain(), post.bell.doorway)
-        prefix = "-".join(("group", *re.findall(r"[^\W\d_]+", name), seats[0].device.kind))
+        prefix = key_prefix("group", name, seats[0].device.kind)
         for rank, (seat, wire) in enumerate(zip(seats, self._wires)):
             post.links[rank] = _link(post, rank, own, cards[rank]) or WireLink(wire.write)
             future = client.submit(

@@ -289,8 +289,12 @@ class Dispatcher:
                 self._client.cancel(futures)
 
 
-def _prefix(ticket: Ticket, name: str) -> str:
+def key_prefix(role: str, name: str, kind: str) -> str:
     """Dask ends a task's name at the first word that is not all letters."""
+    return "-".join((role, *re.findall(r"[^\W\d_]+", name), kind))
+
+
+def _prefix(ticket: Ticket, name: str) -> str:
     if isinstance(ticket.operation, OwnTask | Procedure):
-        return "-".join(("task", *re.findall(r"[^\W\d_]+", name), ticket.kind))
+        return key_prefix("task", name, ticket.kind)
     return "sum-slices" if name == "sum" else f"contract-{name}-{ticket.kind}"
