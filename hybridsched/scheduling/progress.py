@@ -229,7 +229,9 @@ class Progress:
         self._waiters = waiters
 
     def _is_incomplete(self, awaited: Awaited) -> bool:
-        return not awaited.is_complete if type(awaited) is Tile else self._incomplete[awaited] > 0  # type: ignore[index]
+        if isinstance(awaited, Tile):
+            return not awaited.is_complete
+        return self._incomplete[awaited] > 0
 
     def _needed(self, covered: set[int]) -> Iterator[int]:
         pending, seen = list(self.results), set(self.results)

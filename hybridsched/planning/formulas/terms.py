@@ -37,7 +37,7 @@ class Summand(NamedTuple):
 class Sum(NamedTuple):
     position: int
     summands: list[Summand]
-    """None for a procedure's result."""
+    """Empty for a procedure's result."""
     only: Kind | None
     inputs: tuple[int, ...] = ()
     """The positions that a procedure reads."""
