@@ -23,6 +23,8 @@ from hybridsched.runtime.report import graph_report
 from hybridsched.runtime.request import Options
 from hybridsched.runtime.solvers.records import know_solvers
 
+NO_LAZY_REPORT = "a lazy result has no report yet; take it from hs.plan or from a job"
+
 
 def apply(work: Procedure, operands: Sequence[Any], settings: Settings) -> Any:
     """The result, or a tuple of several: lazy if any operand is, else resident, CuPy or NumPy."""
@@ -58,21 +60,30 @@ def as_graph(work: Procedure, operands: Sequence[Any], settings: Settings) -> li
     lazies = applied(work, operands, options)
     if cluster is None and Lazy in map(type, operands):
         if report:
-            raise InputError("a lazy result has no report yet; take it from hs.plan or from a job")
+            raise InputError(NO_LAZY_REPORT)
         return lazies
-    job: Any
     if cluster is None:
-        values = (job := GraphPlan(lazies, options, None))()
+        values = (plan := GraphPlan(lazies, options, None))()
+        if report:
+            report(plan.report())
     else:
-        job = cluster.submit(*lazies, device=options.device, memory_limit=options.memory_limit)
-        try:
-            values = job.result()
-        finally:
-            job.cancel()
+        values = on_cluster(settings, *lazies)
+    home = placement.result_home(operands, None)
+    return [delivered(home, np.asarray(x)) for x in (values if len(lazies) > 1 else [values])]
+
+
+def on_cluster(settings: Settings, *arguments: Any, **keywords: Any) -> Any:
+    """The result of one job, which ends if the caller is interrupted."""
+    options, cluster, report = settings
+    device, limit = options.device, options.memory_limit
+    job = cluster.submit(*arguments, **keywords, device=device, memory_limit=limit)
+    try:
+        values = job.result()
+    finally:
+        job.cancel()
     if report:
         report(job.report())
-    home = placement.result_home([each for each in operands if type(each) is not Lazy], None)
-    return [delivered(home, np.asarray(x)) for x in (values if len(lazies) > 1 else [values])]
+    return values
 
 
 def _needs_graph(work: Procedure, operands: Sequence[Any], options: Options) -> bool:

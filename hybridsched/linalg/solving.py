@@ -152,9 +152,9 @@ def _answer(
     if not (is_list or operands[0].ndim > 2 or operands[-1].ndim > 2):
         results = dense.answer(question, operands, settings, tile and int(tile))
     elif tile is None:
-        from hybridsched.linalg.batches import answer
+        from hybridsched.linalg.batches import answer_list, answer_stack
 
-        results = answer(question, operands, settings)
+        results = (answer_list if is_list else answer_stack)(question, operands, settings)
     else:
         raise InputError("tile is for one matrix, not for a batch")
     return results[0] if len(results) == 1 else results

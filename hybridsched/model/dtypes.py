@@ -39,6 +39,19 @@ def result_dtype(operands: Sequence[DType], wanted: Any, out: DType | None) -> D
     return result
 
 
+def working_dtype(**dtypes: DType) -> DType:
+    """One of LAPACK's four for the named operands. Integers count as double, half as single."""
+    promoted = []
+    for name, dtype in dtypes.items():
+        dtype = numeric_dtype(dtype, name).newbyteorder("=")
+        promoted.append(np.result_type(dtype, np.float32 if dtype.kind in "fc" else np.float64))
+        if promoted[-1] not in BLAS_DTYPES:
+            raise InputError(
+                f"{name} is {dtype}, but linear algebra is at most in double precision"
+            )
+    return np.result_type(*promoted)
+
+
 def compute_dtype(result: DType) -> DType:
     """Half precision is summed in single precision and rounded once, at the end."""
     return np.dtype("float32") if result == np.float16 else result

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridsched.errors import InputError
-from hybridsched.model.dtypes import BLAS_DTYPES, DType, numeric_dtype
+from hybridsched.model.dtypes import DType, working_dtype
 from hybridsched.model.units import KIB
 
 LONGEST_SIDE = 64
@@ -85,7 +85,8 @@ def from_scipy(matrix: Any) -> Sparse:
     if data.ndim != 3 or 0 in data.shape[1:] or any(np.remainder(shape, data.shape[1:])):
         raise InputError(f"data of shape {data.shape} are no blocks of a matrix of shape {shape}")
     starts, columns = _checked_indices(matrix, data, shape)
-    data = np.require(data[: len(columns)], _stored_dtype(data.dtype), ("C", "A"))
+    dtype = working_dtype(**{"the matrix": data.dtype})
+    data = np.require(data[: len(columns)], dtype, ("C", "A"))
     if max(data.shape[1:]) > LONGEST_SIDE:
         data, columns, starts = _with_smaller_blocks(data, columns, starts)
     return assemble(shape, data, columns, starts)
@@ -127,16 +128,6 @@ def chunk_blocks(height: int, width: int, itemsize: int) -> int:
     """A multiple of four, so that every chunk starts at a multiple of 16 bytes."""
     blocks = min(_CHUNK_BYTES // (height * width * itemsize), _CHUNK_LINES // height)
     return max(blocks // 4 * 4, 4)
-
-
-def _stored_dtype(dtype: DType) -> DType:
-    dtype = numeric_dtype(dtype, "the matrix").newbyteorder("=")
-    stored = np.result_type(dtype, np.float32 if dtype.kind in "fc" else np.float64)
-    if stored not in BLAS_DTYPES:
-        raise InputError(
-            f"the matrix is {dtype}, but linear algebra is at most in double precision"
-        )
-    return stored
 
 
 def _checked_indices(

@@ -19,14 +19,13 @@ from hybridsched.linalg.batches.express import hurry
 from hybridsched.linalg.batches.jobs import INT32
 from hybridsched.linalg.batches.pieces import Piece, entry_stride
 from hybridsched.linalg.calls import apply
-from hybridsched.linalg.questions import Question, working_dtype
+from hybridsched.linalg.questions import Question
 from hybridsched.linalg.settings import Settings
-from hybridsched.model.dtypes import DType
+from hybridsched.model.dtypes import DType, working_dtype
 from hybridsched.model.network import Shape, dense_strides
 from hybridsched.model.routine import Region
 from hybridsched.model.units import GIB
-from hybridsched.runtime.arrays import Blocked, as_operand, element_strides
-from hybridsched.runtime.lazy.array import Lazy
+from hybridsched.runtime.arrays import element_strides
 
 _NAMES = {1: ("a",), 2: ("a", "b"), 3: ("a", "piv", "b")}
 _MOST_STAGED_BYTES = GIB
@@ -34,10 +33,7 @@ _MOST_MULTIPLY_ADDS = {"cpu": 2**37, "gpu": 2**42}  # of a piece, so that a job 
 _SHARED_ELEMENTS = 2**17  # from so many repeats of its elements, a matrix gets pieces of its own
 
 
-def answer_stack(
-    question: Question, operands: Sequence[Any], settings: Settings
-) -> tuple[Any, ...]:
-    arrays = [*map(_array, operands, _NAMES[len(operands)])]
+def answer_stack(question: Question, arrays: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
     work = _checked(question, *[(each.shape, each.dtype) for each in arrays])
     options, cluster, report = settings
     is_free = options.device != "cpu" and options.memory_limit is cluster is report is None
@@ -45,13 +41,6 @@ def answer_stack(
         return made
     made = apply(work, arrays, settings)
     return made if len(work.results) > 1 else (made,)
-
-
-def _array(value: Any, name: str) -> Any:
-    array = value if type(value) is Lazy else as_operand(value, name)
-    if isinstance(array, Blocked):
-        raise InputError(f"{name} is a block tensor, but linear algebra takes dense arrays")
-    return array
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,8 +15,8 @@ from hybridsched.errors import InputError
 from hybridsched.linalg.batches import jobs
 from hybridsched.linalg.lists import first_true, result_home
 from hybridsched.linalg.matrices import Matrices
-from hybridsched.linalg.questions import Question, working_dtype
-from hybridsched.model.dtypes import DType
+from hybridsched.linalg.questions import Question
+from hybridsched.model.dtypes import DType, working_dtype
 from hybridsched.model.network import Shape
 from hybridsched.runtime.arrays import Resident, as_operand, homes, is_cupy, on_host
 from hybridsched.runtime.lazy.array import Lazy

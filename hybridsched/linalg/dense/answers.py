@@ -12,9 +12,9 @@ from hybridsched.errors import InputError
 from hybridsched.linalg import calls
 from hybridsched.linalg.dense.direct import Direct, direct_call
 from hybridsched.linalg.dense.whole import Whole
-from hybridsched.linalg.questions import Question, working_dtype
+from hybridsched.linalg.questions import Question
 from hybridsched.linalg.settings import Settings
-from hybridsched.model.dtypes import DType
+from hybridsched.model.dtypes import DType, working_dtype
 from hybridsched.model.network import Shape
 from hybridsched.runtime import placement
 from hybridsched.runtime.arrays import delivered

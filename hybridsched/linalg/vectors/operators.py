@@ -8,10 +8,10 @@ from scipy.sparse.linalg import LinearOperator
 
 from hybridsched.api import put
 from hybridsched.errors import InputError
-from hybridsched.linalg.questions import working_dtype
 from hybridsched.linalg.settings import OnReport, Settings
 from hybridsched.linalg.vectors import products
 from hybridsched.linalg.vectors.spread import Spread
+from hybridsched.model.dtypes import working_dtype
 from hybridsched.model.panels import LOWER, PLAIN, UPPER
 from hybridsched.model.sparse import Sparse, from_scipy
 from hybridsched.runtime import placement

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from hybridsched.errors import InputError
-from hybridsched.linalg.questions import working_dtype
 from hybridsched.linalg.vectors.shares import Cut, DenseShare, SparseShare
 from hybridsched.linalg.vectors.sides import Cores, Side, side_of
-from hybridsched.model.dtypes import DType
+from hybridsched.model.dtypes import DType, working_dtype
 from hybridsched.model.panels import LOWER, PLAIN, Panel
 from hybridsched.model.sparse import Sparse
 from hybridsched.runtime.arrays import is_cupy

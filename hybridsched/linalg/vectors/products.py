@@ -7,12 +7,11 @@ import numpy as np
 
 from hybridsched.api import contract, make_plan, put
 from hybridsched.errors import ClusterError, InputError, MemoryLimitError
-from hybridsched.linalg.calls import apply
-from hybridsched.linalg.questions import working_dtype
+from hybridsched.linalg.calls import NO_LAZY_REPORT, apply, on_cluster
 from hybridsched.linalg.settings import Settings
 from hybridsched.linalg.vectors.block_sparse import Spmv
 from hybridsched.linalg.vectors.hermitian import Symv
-from hybridsched.model.dtypes import DType
+from hybridsched.model.dtypes import DType, working_dtype
 from hybridsched.model.network import Shape
 from hybridsched.model.panels import LOWER, PLAIN
 from hybridsched.model.sparse import Pattern, Sparse
@@ -84,18 +83,12 @@ def _general(a: Any, x: Any, dtype: DType, settings: Settings) -> Any:
     options, cluster, report = settings
     device, limit = options.device, options.memory_limit
     if cluster is not None:
-        job = cluster.submit(_EQUATION, a, x, dtype=dtype, device=device, memory_limit=limit)
-        try:
-            y = job.result()
-        finally:
-            job.cancel()
-        if report:
-            report(job.report())
-        return delivered(placement.result_home([v for v in (a, x) if type(v) is not Lazy], None), y)
+        y = on_cluster(settings, _EQUATION, a, x, dtype=dtype)
+        return delivered(placement.result_home((a, x), None), y)
     if report is None:
         return contract(_EQUATION, a, x, dtype=dtype, device=device, memory_limit=limit)
     if Lazy in (type(a), type(x)):
-        raise InputError("a lazy result has no report yet; take it from hs.plan or from a job")
+        raise InputError(NO_LAZY_REPORT)
     plan = make_plan((_EQUATION, a, x), Options(dtype, "auto", device, limit), reused=False)
     y = plan(a, x)
     report(plan.report())

@@ -10,9 +10,9 @@ import numpy as np
 
 from hybridsched.backends.host_memory import Array
 from hybridsched.errors import InputError, MemoryLimitError
-from hybridsched.linalg.questions import working_dtype
 from hybridsched.linalg.settings import OnReport, Settings
 from hybridsched.linalg.vectors import parts, shares
+from hybridsched.model.dtypes import working_dtype
 from hybridsched.model.panels import PLAIN
 from hybridsched.model.sparse import Sparse
 from hybridsched.runtime.arrays import as_operand, on_host
