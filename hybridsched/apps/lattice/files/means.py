@@ -1,0 +1,49 @@
+"""The plaquette and the link trace that files state, with temporary arrays of a few slices only."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from hybridsched.apps.lattice.files.layout import Layout, spans
+
+
+@dataclass(frozen=True)
+class Means:
+    """Of Re tr / 3."""
+
+    plaquette: float
+    link_trace: float
+
+
+def measure(gauge: np.ndarray, stored_as: Layout | None = None) -> Means:
+    squares = traces = 0.0
+    for span in spans(gauge.shape, 0):
+        slab = gauge[np.arange(span.start, span.stop + 1) % len(gauge)]  # with the next slice
+        slab = stored_as.rounded(slab) if stored_as else slab
+        # With the sites last, a product of links is a few long loops rather than many short ones.
+        links = np.ascontiguousarray(slab.transpose(4, 5, 6, 0, 1, 2, 3))
+        here = links[:, :, :, :-1]
+        traces += float(np.trace(here.real, axis1=1, axis2=2).sum())
+        for mu, nu in itertools.combinations(range(4), 2):
+            one = _product(here[mu], _ahead(links[nu], mu))
+            other = _product(here[nu], _ahead(links[mu], nu))
+            squares += float(np.einsum("i,i", _reals(one), _reals(other)))
+    sites = math.prod(gauge.shape[:4])
+    return Means(squares / (18 * sites), traces / (12 * sites))
+
+
+def _ahead(links: np.ndarray, axis: int) -> np.ndarray:
+    return links[:, :, 1:] if axis == 0 else np.roll(links[:, :, :-1], -1, 2 + axis)
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    out = np.zeros(left.shape, np.complex128)
+    for row, inner in itertools.product(range(3), repeat=2):
+        out[row] += left[row, inner] * right[inner]
+    return out
+
+
+def _reals(matrices: np.ndarray) -> np.ndarray:
+    return matrices.ravel().view(np.float64)
