@@ -458,6 +458,11 @@ def test_links_need_not_be_unitary(path, format, scale):
     assert np.array_equal(load(path), (scale * TINY).astype(np.complex64))
 
 
+def test_two_rows_state_the_means_of_the_rebuilt_field(path):
+    save(path, TINY * [[1], [1], [1 + 4e-6]], rows=2)
+    assert_close(load(path), TINY)
+
+
 @pytest.mark.parametrize("least_sites", [1, 50, 61])
 def test_sums_run_across_slices(path, monkeypatch, least_sites):
     monkeypatch.setattr("hybridsched.apps.lattice.files.layout._LEAST_SITES", least_sites)

@@ -61,10 +61,12 @@ def check_links(gauge: np.ndarray, claims: Claims) -> None:
         if not claims.plaquettes and not claims.link_traces:
             return
         means = measure(gauge)
+    # Rounding errors grow with the links, however small the means that they cancel to.
+    slack, norm = _MEAN_TOLERANCE[claims.bits], max(1.0, means.norm)
     for text in claims.plaquettes:
-        _check_mean("plaquette", means.plaquette, text, claims.bits)
+        _check_mean("plaquette", means.plaquette, text, slack * norm * norm)
     for text in claims.link_traces:
-        _check_mean("link trace", means.link_trace, text, claims.bits)
+        _check_mean("link trace", means.link_trace, text, slack * norm**0.5)
 
 
 def check_storable(gauge: np.ndarray, layout: Layout) -> None:
@@ -75,13 +77,12 @@ def check_storable(gauge: np.ndarray, layout: Layout) -> None:
         raise InputError(f"rows=2 needs links in SU(3), but {fault}; use rows=3")
 
 
-def _check_mean(name: str, found: float, text: str, bits: int) -> None:
+def _check_mean(name: str, found: float, text: str, slack: float) -> None:
     if not NUMBER.fullmatch(text):
         raise mismatch(f"the {name} must be a number, not {quoted(text)}")
     stated = Decimal(text.lower().replace("d", "e"))  # D is Fortran's
     last_digit = min(10.0 ** min(int(stated.as_tuple().exponent), 0), _COARSEST_DIGIT)
-    tolerance = last_digit + _MEAN_TOLERANCE[bits] * max(1, abs(found))
-    if not np.isfinite(found) or abs(found - float(stated)) > tolerance:
+    if not np.isfinite(found) or abs(found - float(stated)) > last_digit + slack:
         raise mismatch(f"the {name} is {found:.12g}, but the file states {quoted(text)}")
 
 

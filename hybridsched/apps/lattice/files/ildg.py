@@ -101,7 +101,7 @@ def read(stream: IO[bytes], size: int, verify: bool) -> tuple[np.ndarray, Claims
 
 def write(stream: IO[bytes], gauge: np.ndarray, layout: Layout) -> None:
     """QIO takes the records by their order, and Grid needs a logical file name."""
-    means, letter = measure(gauge, layout), "F" if layout.bits == 32 else "D"
+    means, letter = measure(gauge), "F" if layout.bits == 32 else "D"
     dims = " ".join(map(str, layout.shape))
     file = _xml("scidacFile", version="1.1", spacetime=4, dims=dims, volfmt=0)
     field = _xml(

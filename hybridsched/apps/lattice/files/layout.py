@@ -39,10 +39,6 @@ class Layout:
                 f"but there are {found:,}"
             )
 
-    def rounded(self, links: np.ndarray) -> np.ndarray:
-        """What a reader will make of these links."""
-        return _completed(links[..., : self.rows, :].astype(self.dtype))
-
 
 def spans(shape: tuple[int, ...], axis: int) -> Iterator[slice]:
     """Slabs across an axis, which bound the size of temporary arrays."""
@@ -71,7 +67,7 @@ def read_links(
         if add:
             add(stored)
         with np.errstate(all="ignore"):  # damaged numbers are reported below
-            part[...] = links = _completed(stored)
+            part[...] = links = completed(stored)
         if not np.isfinite(links.view(np.float64)).all():
             t, z, y, x, mu = np.argwhere(~np.isfinite(links))[0, :5]
             raise InputError(f"{link_name(x, y, z, span.start + t, mu)} is not finite")
@@ -82,7 +78,7 @@ def link_name(x: int, y: int, z: int, t: int, mu: int) -> str:
     return f"the link at ({x}, {y}, {z}, {t}) along {AXES[mu]}"
 
 
-def _completed(stored: np.ndarray) -> np.ndarray:
+def completed(stored: np.ndarray) -> np.ndarray:
     links = np.empty((*stored.shape[:-2], 3, 3), np.complex128)
     links[..., : stored.shape[-2], :] = stored
     if stored.shape[-2] == 2:

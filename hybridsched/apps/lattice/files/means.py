@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hybridsched.apps.lattice.files.layout import Layout, spans
+from hybridsched.apps.lattice.files.layout import completed, spans
 
 
 @dataclass(frozen=True)
@@ -15,23 +15,26 @@ class Means:
 
     plaquette: float
     link_trace: float
+    norm: float  # of U·U†, so 1 for unitary links
 
 
-def measure(gauge: np.ndarray, stored_as: Layout | None = None) -> Means:
-    squares = traces = 0.0
+def measure(gauge: np.ndarray, rows: int = 3) -> Means:
+    """With two `rows`, of the field that a reader rebuilds from them."""
+    squares = traces = norms = 0.0
     for span in spans(gauge.shape, 0):
         slab = gauge[np.arange(span.start, span.stop + 1) % len(gauge)]  # with the next slice
-        slab = stored_as.rounded(slab) if stored_as else slab
+        slab = completed(slab[..., :2, :]) if rows == 2 else slab
         # With the sites last, a product of links is a few long loops rather than many short ones.
         links = np.ascontiguousarray(slab.transpose(4, 5, 6, 0, 1, 2, 3))
         here = links[:, :, :, :-1]
         traces += float(np.trace(here.real, axis1=1, axis2=2).sum())
+        norms += _overlap(slab[:-1], slab[:-1])
         for mu, nu in itertools.combinations(range(4), 2):
             one = _product(here[mu], _ahead(links[nu], mu))
             other = _product(here[nu], _ahead(links[mu], nu))
-            squares += float(np.einsum("i,i", _reals(one), _reals(other)))
+            squares += _overlap(one, other)
     sites = math.prod(gauge.shape[:4])
-    return Means(squares / (18 * sites), traces / (12 * sites))
+    return Means(squares / (18 * sites), traces / (12 * sites), norms / (12 * sites))
 
 
 def _ahead(links: np.ndarray, axis: int) -> np.ndarray:
@@ -45,5 +48,5 @@ def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return out
 
 
-def _reals(matrices: np.ndarray) -> np.ndarray:
-    return matrices.ravel().view(np.float64)
+def _overlap(left: np.ndarray, right: np.ndarray) -> float:
+    return float(np.einsum("i,i", left.ravel().view(np.float64), right.ravel().view(np.float64)))

@@ -54,7 +54,7 @@ def read(stream: IO[bytes], size: int, verify: bool) -> tuple[np.ndarray, Claims
 
 
 def write(stream: IO[bytes], gauge: np.ndarray, layout: Layout) -> None:
-    checksum, means = _Checksum(), measure(gauge, layout)
+    checksum, means = _Checksum(), measure(gauge, layout.rows)
     for stored in packed(gauge, layout):  # twice, since a pipe cannot be rewound to the header
         checksum.add(stored)
     # Chroma and QIO need exactly " = ", and Grid needs a SEQUENCE_NUMBER.
