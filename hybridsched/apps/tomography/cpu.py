@@ -1,9 +1,7 @@
 """Covariance tiles on the cores."""
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
 from hybridsched.apps.tomography.geometry import (
@@ -18,6 +16,7 @@ from hybridsched.apps.tomography.geometry import (
     points_of,
 )
 from hybridsched.apps.tomography.turbulence import BITS, LEAST_POWER, MOST_POWER, TERMS, polynomials
+from hybridsched.toolkit import jitted
 
 _STRIP_ROWS, _STRIP_COLUMNS = 128, 512
 _LEAST, _MOST = 2.0**LEAST_POWER, 2.0**MOST_POWER
@@ -65,16 +64,7 @@ def fill(context: Any, tile: Tile, out: np.ndarray) -> None:
         out[both - tile.top, both - tile.left] += rows.table[rows.starts[both], NOISE]
 
 
-def _compiled(function: Callable[..., None]) -> Any:
-    """Kept on disk if Numba finds a folder that it can write."""
-    options = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:
-        return numba.njit(function, **options)
-
-
-@_compiled
+@jitted
 def _differences(
     x: Any,
     y: Any,

@@ -2,15 +2,14 @@
 
 import functools
 import queue
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
 from hybridsched.apps.triples.blocks import Parts, Triple, triples_in
 from hybridsched.apps.triples.layout import Arena, Layout, arena_of
 from hybridsched.apps.triples.panels import Panel, stage
+from hybridsched.toolkit import jitted
 
 
 def run(context: Any, layout: Layout, blocks: Triple, parts: Parts, orbitals: Any) -> Any:
@@ -40,15 +39,7 @@ def run(context: Any, layout: Layout, blocks: Triple, parts: Parts, orbitals: An
     return np.array(terms)
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    """Kept on disk if Numba finds a folder that it can write. Nothing is allocated or counted."""
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:
-        return numba.njit(function, **options)
-
-
+_compiled = functools.partial(jitted, _nrt=False)  # nothing is allocated or counted
 _at = np.uint64  # spares the test for a negative index, which keeps a loop from being vectorised
 
 

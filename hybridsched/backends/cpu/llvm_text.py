@@ -197,14 +197,14 @@ class Lanes:
         """Each part of every element, in all of that element's lanes."""
         if self._parts == 1:
             return [value]
-        return [self._shuffle(value, lambda i: i & ~1), self._shuffle(value, lambda i: i | 1)]
+        return [self.shuffle(value, lambda i: i & ~1), self.shuffle(value, lambda i: i | 1)]
 
     def join(self, sums: list[str]) -> str:
         """From whole elements times the real parts of others, and times their imaginary parts."""
         if self._parts == 1:
             return sums[0]
-        signs = self._constant(self._real, lambda i: 1.0 if i % 2 else -1.0)
-        return self.multiply_add(self._shuffle(sums[1], lambda i: i ^ 1), signs, sums[0])
+        signs = self.constant(lambda i: 1 if i % 2 else -1)
+        return self.multiply_add(self.shuffle(sums[1], lambda i: i ^ 1), signs, sums[0])
 
     def zeros(self) -> list[Variable]:
         """The sums that `join` takes."""
@@ -221,6 +221,36 @@ class Lanes:
     def add(self, a: str, b: str) -> str:
         return self._code.value(f"fadd {self.kind} {a}, {b}")
 
+    def multiply(self, a: str, b: str) -> str:
+        return self._code.value(f"fmul {self.kind} {a}, {b}")
+
+    def constant(self, lane: Callable[[int], float]) -> str:
+        """Each lane's value must be exact in single precision."""
+        return self._constant(self._real, lambda i: float(lane(i)))
+
+    def repeat(self, double: str) -> str:
+        """A number in double precision, in all lanes."""
+        if self._real != "double":
+            double = self._code.value(f"fptrunc double {double} to float")
+        return self._splat(self._real, double)
+
+    def convert(self, value: str, source: "Lanes") -> str:
+        """From as many lanes of any precision."""
+        if source.kind == self.kind:
+            return value
+        change = "fpext" if self._real == "double" else "fptrunc"
+        return self._code.value(f"{change} {source.kind} {value} to {self.kind}")
+
+    def total(self, value: str) -> str:
+        """Of the lanes, in their order."""
+        name = f"llvm.vector.reduce.fadd.{self._suffix}"
+        return self._code.call(self._real, name, (self._real, "0.0"), (self.kind, value))
+
+    def shuffle(self, value: str, source: Callable[[int], int], second: str = "poison") -> str:
+        """The lanes of a `second` vector are numbered after the first's."""
+        order = f"<{self.length} x i32> {self._constant('i32', source)}"
+        return self._code.value(f"shufflevector {self.kind} {value}, {self.kind} {second}, {order}")
+
     def _masked(self, address: Value, offset: int, mask: str) -> list[tuple[str, Value]]:
         pointer = self._code.pointer(address, offset)
         return [("ptr", pointer), ("i32", 1), (f"<{self.length} x i1>", mask)]
@@ -233,7 +263,3 @@ class Lanes:
         first = self._code.value(f"insertelement {vector} poison, {kind} {scalar}, i32 0")
         order = f"<{self.length} x i32> zeroinitializer"
         return self._code.value(f"shufflevector {vector} {first}, {vector} poison, {order}")
-
-    def _shuffle(self, value: str, source: Callable[[int], int]) -> str:
-        order = f"<{self.length} x i32> {self._constant('i32', source)}"
-        return self._code.value(f"shufflevector {self.kind} {value}, {self.kind} poison, {order}")
