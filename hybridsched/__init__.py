@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from hybridsched import linalg
     from hybridsched.api import Plan, compute, contract, contract_many, plan, put
     from hybridsched.connecting import connect
+    from hybridsched.cost.stencils import Stencil
+    from hybridsched.decomposition import decompose
     from hybridsched.formats import load, load_graph, load_network, save, save_graph, save_network
     from hybridsched.interop import from_symmray, from_tenpy, to_symmray, to_tenpy
     from hybridsched.model.blocks.legs import Leg
@@ -65,6 +67,7 @@ __all__ = [
     "Plan",
     "Resident",
     "SingularError",
+    "Stencil",
     "Task",
     "Timeline",
     "UnknownJobError",
@@ -73,6 +76,7 @@ __all__ = [
     "connect",
     "contract",
     "contract_many",
+    "decompose",
     "eigh",
     "from_symmray",
     "from_tenpy",
@@ -116,6 +120,8 @@ _MODULES = {
     "lanczos": "runtime.blocks.lanczos",
     "Filler": "model.filler",
     "Group": "runtime.groups.group",
+    "Stencil": "cost.stencils",
+    "decompose": "decomposition",
     "Member": "runtime.groups.member",
     "SingularError": "model.singular",
     "Task": "model.task",

@@ -1,29 +1,27 @@
 """A group of long-lived tasks, as its caller sees it."""
 
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from hybridsched.cost.profile import NOMINAL_CPU, Device
-from hybridsched.errors import ClusterError, InputError
-from hybridsched.model.units import MIB
-from hybridsched.runtime import placement
+from hybridsched.errors import ClusterError, DeviceError, InputError, MemoryLimitError
 from hybridsched.runtime.groups.in_process import InProcess
 from hybridsched.runtime.groups.post import COMMAND, REPLY, Ended
-from hybridsched.runtime.groups.seating import Load, Seating, choose_seats
+from hybridsched.runtime.groups.seating import Load
 from hybridsched.runtime.groups.serving import frames_of_any
-from hybridsched.runtime.machine import CPU, this_machine
-from hybridsched.runtime.request import Options, parse_amount, parse_options
+from hybridsched.runtime.groups.venues import find_venue, is_reachable
+from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.request import parse_amount, parse_options
 
 if TYPE_CHECKING:
     from hybridsched.runtime.groups.on_workers import OnWorkers
 
 _MOST_MEMBERS = 1024
-_CLOSING_S = 2.0
-_TRIVIAL = Load(2**18, MIB)  # the cores have done this before a GPU has launched and answered
+_CLOSING_S, _RESTARTING_S, _RETRY_S = 2.0, 30.0, 0.2
 
 
 class Group:
@@ -35,7 +33,7 @@ class Group:
     for all members together; without those, GPUs if there are any. `nbytes` must also fit the
     devices, within `memory_limit` on each. `name` is for the dashboard.
 
-    Any failure of a member ends the group, as does closing or dropping it.
+    Any failure of a member ends the group until `restart`. Closing or dropping it is final.
     """
 
     def __init__(
@@ -53,28 +51,9 @@ class Group:
         load = Load(parse_amount(multiply_adds, "multiply_adds"), parse_amount(nbytes, "nbytes"))
         if not isinstance(name, str):
             raise InputError(f"name must be text, not {name!r:.80}")
-        size, crew = _checked_size(size), InProcess()
-        self._crew: InProcess | OnWorkers = crew
-        if cluster is None or cluster is False:
-            self._seating = _seats_here(size, load, options)
-        else:
-            self._seating = _seats_on(cluster, size, load, options)
-            from hybridsched.runtime.groups import on_workers
-
-            self._crew = on_workers.OnWorkers(cluster.client)
-        self.size = len(self._seating.seats)
-        self.devices = tuple(each.device.name for each in self._seating.seats)
-        self._kept_bytes = Counter[str]()
-        for each in self.devices:
-            self._kept_bytes[each] += int(load.nbytes) // self.size
-        is_here = self._crew is crew and self._seating.seats[0].device.kind == "gpu"
-        self._own_gpus = [this_machine().gpu(each) for each in self._kept_bytes if is_here]
-        self._post, self._lock = self._crew.post, threading.Lock()
-        self._why_ended: str | None = None
-        weakref.finalize(self, _dismiss, self._crew)
-        if self._crew is not crew:
-            cluster._groups.add(self)
-        self._guarded(lambda: self._crew.start(name, self._seating.seats))
+        self._name, self._load, self._options, self._cluster = name, load, options, cluster
+        self._lock, self._is_dismissed = threading.Lock(), False
+        self._start(checked_size(size))
 
     def run(
         self,
@@ -120,8 +99,28 @@ class Group:
         """Whether it has ended, for any reason."""
         return self._why_ended is not None or self._post.failure is not None
 
+    def restart(self) -> None:
+        """Start as many new members, with empty states, on the same kind of device.
+
+        They share the workers that are there now. It waits a while for a lost one to be noticed
+        or, if it was the last, replaced. Only a group that was closed cannot restart.
+        """
+        if self._is_dismissed:
+            raise ClusterError("the group is closed")
+        self._end("the group is restarting", 0.0 if self.closed else _CLOSING_S)
+        self._options = replace(self._options, device=self._seating.seats[0].device.kind)
+        end_s = time.monotonic() + _RESTARTING_S
+        while True:
+            try:
+                return self._start(self.size)
+            except (ClusterError, DeviceError, MemoryLimitError):
+                if not is_reachable(self._cluster) or time.monotonic() > end_s:
+                    raise
+            time.sleep(_RETRY_S)
+
     def close(self) -> None:
         """End the members, and free what they hold."""
+        self._is_dismissed = True
         self._end("the group is closed", 0.0 if self.closed else _CLOSING_S)
 
     def __enter__(self) -> Self:
@@ -136,6 +135,29 @@ class Group:
 
     def __reduce__(self) -> Any:
         raise TypeError("a group belongs to the process that made it")
+
+    def _start(self, size: int | None) -> None:
+        cluster, load, crew = self._cluster, self._load, InProcess()
+        venue = find_venue(cluster, load, self._options)
+        self._seating = venue.seats(size, load)
+        self._crew: InProcess | OnWorkers = crew
+        if venue.addresses:
+            from hybridsched.runtime.groups import on_workers
+
+            self._crew = on_workers.OnWorkers(cluster.client)
+        self.size = len(self._seating.seats)
+        self.devices = tuple(each.device.name for each in self._seating.seats)
+        self._kept_bytes = Counter[str]()
+        for each in self.devices:
+            self._kept_bytes[each] += int(load.nbytes) // self.size
+        is_here = self._crew is crew and self._seating.seats[0].device.kind == "gpu"
+        self._own_gpus = [this_machine().gpu(each) for each in self._kept_bytes if is_here]
+        self._post = self._crew.post
+        self._why_ended: str | None = None
+        weakref.finalize(self, _dismiss, self._crew)
+        if self._crew is not crew:
+            cluster._groups.add(self)
+        self._guarded(lambda: self._crew.start(self._name, self._seating.seats))
 
     def _guarded(self, begin: Callable[[], None]) -> list[Any]:
         """Everyone's reply. Members that were left halfway cannot be trusted, so they are ended."""
@@ -166,38 +188,9 @@ def _dismiss(crew: "InProcess | OnWorkers") -> None:
     crew.post.clear()
 
 
-def _checked_size(size: Any) -> int | None:
+def checked_size(size: Any) -> int | None:
     if size is None:
         return None
     if isinstance(size, bool) or not (hasattr(size, "__index__") and 0 < size <= _MOST_MEMBERS):
         raise InputError(f"a group has 1 to {_MOST_MEMBERS:,} members, not {size!r:.80}")
     return int(size)
-
-
-def _seats_here(size: int | None, load: Load, options: Options) -> Seating:
-    is_small = load.multiply_adds <= _TRIVIAL.multiply_adds and load.nbytes <= _TRIVIAL.nbytes
-    if is_small and (options.device == "cpu" or (options.device == "auto" and any(load))):
-        machine = this_machine()
-        profile = replace(NOMINAL_CPU, threads=machine.cpu.team.threads)
-        devices = [Device(CPU, profile, options.memory_limit or machine.total_bytes)]
-    else:
-        devices = placement.usable_devices(options)
-    return choose_seats(devices, size, load, {})
-
-
-def _seats_on(cluster: Any, size: int | None, load: Load, options: Options) -> Seating:
-    if not hasattr(cluster, "_groups"):
-        raise InputError(
-            "cluster must be a Cluster or a connection to a Dask scheduler, since a service's URL "
-            f"runs no code of yours; it is {cluster!r:.80}"
-        )
-    from hybridsched.runtime import roster
-
-    members, absent = cluster._members(options.device)
-    with cluster._facilities.conductor.lock:
-        busy = Counter[str](cluster._facilities.ledger.backlog_s())
-    busy.update(name for each in list(cluster._groups) if not each.closed for name in each.devices)
-    devices = roster.devices_of(members, options.memory_limit)
-    seats, rejected = choose_seats(devices, size, load, busy)
-    addresses = {each.device.name: each.address for each in members}
-    return Seating([x._replace(address=addresses[x.device.name]) for x in seats], absent | rejected)

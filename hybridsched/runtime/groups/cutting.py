@@ -1,0 +1,94 @@
+"""Chooses how a lattice is cut over a group's members. It does no I/O."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from hybridsched.cost.profile import Device
+from hybridsched.cost.stencils import Stencil, iteration_s
+from hybridsched.errors import InputError, MemoryLimitError
+from hybridsched.model.units import format_seconds
+from hybridsched.runtime.groups.seating import Load, choose_seats
+from hybridsched.runtime.groups.venues import Venue
+
+Grid = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    grid: Grid
+    """The domains along each axis."""
+    members: Grid
+    """The members along each axis, in C order of rank. Each holds a box of whole domains."""
+    device: str
+    predicted_s: float
+    """For an iteration."""
+    rejected: Mapping[str, str]
+    """Why the other kind of device lost."""
+    simulated: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.members)
+
+
+def load_of(stencil: Stencil) -> Load:
+    return Load(0, stencil.sites * stencil.kept_bytes)
+
+
+def choose_cut(
+    stencil: Stencil, venue: Venue, grid: Grid | None, size: int | None
+) -> Decomposition:
+    """The quickest. A given grid is spread over as many devices as it can be."""
+    best, refusals = dict[str, Decomposition](), dict[str, MemoryLimitError]()
+    for kind in dict.fromkeys(each.kind for each in venue.devices):
+        alike = [each for each in venue.devices if each.kind == kind]
+        try:
+            best[kind] = _quickest(stencil, alike, venue.busy, grid, size)
+        except MemoryLimitError as error:
+            refusals[kind] = error
+    if not best:
+        raise MemoryLimitError("; ".join(map(str, refusals.values())))
+    winner, *others = sorted(best.values(), key=lambda each: each.predicted_s)
+    slower = {x.device: f"an iteration would take {format_seconds(x.predicted_s)}" for x in others}
+    too_small = {kind: str(error) for kind, error in refusals.items()}
+    return replace(winner, rejected={**venue.absent, **slower, **too_small})
+
+
+def _quickest(
+    stencil: Stencil,
+    devices: Sequence[Device],
+    busy: Mapping[str, float],
+    grid: Grid | None,
+    size: int | None,
+) -> Decomposition:
+    by_size: dict[int, list[Grid]] = {}
+    for members in _divisions(grid or stencil.shape, size or len(devices)):
+        by_size.setdefault(math.prod(members), []).append(members)
+    if size and size not in by_size:
+        what = f"{'grid' if grid else 'lattice'} {'x'.join(map(str, grid or stencil.shape))}"
+        raise InputError(f"the {what} cannot be divided evenly among {size} members")
+    found: list[Decomposition] = []
+    for count in sorted(by_size, reverse=True)[: 1 if size or grid else None]:
+        try:
+            seats = choose_seats(devices, count, load_of(stencil), busy).seats
+        except MemoryLimitError:
+            if found:
+                break
+            raise
+        places = [each.device for each in seats]
+        for members in by_size[count]:
+            seconds = iteration_s(stencil, grid or members, members, places)
+            found.append(Decomposition(grid or members, members, places[0].kind, seconds, {}))
+    # Among equals the first axes are cut, whose faces are contiguous in C order.
+    return min(found, key=lambda each: (float(f"{each.predicted_s:.9g}"), each.members[::-1]))
+
+
+def _divisions(extents: Grid, most: int) -> Iterator[Grid]:
+    """Each divides the extents, and has a product of at most so much."""
+    if not extents:
+        yield ()
+        return
+    for count in range(1, min(extents[0], most) + 1):
+        if extents[0] % count == 0:
+            yield from ((count, *rest) for rest in _divisions(extents[1:], most // count))
