@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from lattice_reference import plaquette
 
 from hybridsched.apps.lattice import gauge
 from hybridsched.apps.lattice.files import load, save
@@ -69,7 +70,7 @@ def nersc_header(links=LINKS, code=">d", rows=3):
         "DATATYPE": "4D_SU3_GAUGE" + "_3x3" * (rows == 3),
         **{f"DIMENSION_{i + 1}": str(links.shape[i]) for i in range(4)},
         "CHECKSUM": f"{sum(x for (x,) in struct.iter_unpack('<I', native)) % 2**32:x}",
-        "PLAQUETTE": f"{gauge.plaquette(links):.10f}",
+        "PLAQUETTE": f"{plaquette(links):.10f}",
         "LINK_TRACE": f"{link_trace(links):.10f}",
         "FLOATING_POINT": f"IEEE{bits}{order}",
     }
@@ -432,7 +433,7 @@ def test_written_ildg(path, precision, code):
         for key, value in elements(wanted[name]).items():
             assert elements(records[name])[space + key] == value
     info = elements(records["scidac-record-xml"])
-    assert float(info["plaq"]) == pytest.approx(gauge.plaquette(LINKS), abs=1e-8)
+    assert float(info["plaq"]) == pytest.approx(plaquette(LINKS), abs=1e-8)
     assert float(info["linktr"]) == pytest.approx(link_trace(LINKS), abs=1e-8)
     field = elements(records["scidac-private-record-xml"])
     assert int(field["typesize"]) == 18 * struct.calcsize(code)
@@ -541,6 +542,6 @@ def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
 def test_kept_samples(name, code):
     links = load(DATA / name)
     assert links.shape == (2, 2, 2, 2, 4, 3, 3)
-    assert gauge.plaquette(links) == pytest.approx(0.670554265526533, abs=CLOSE[code])
+    assert plaquette(links) == pytest.approx(0.670554265526533, abs=CLOSE[code])
     element = complex(0.08938527963058038, -0.2149136139122026)
     assert links[1, 0, 1, 0, 3, 2, 1] == pytest.approx(element, abs=CLOSE[code])

@@ -3,10 +3,12 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from hybridsched.apps.lattice.files.layout import completed, spans
+from hybridsched.apps.lattice.gauge import as_gauge
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,11 @@ class Means:
     plaquette: float
     link_trace: float
     norm: float  # of U·U†, so 1 for unitary links
+
+
+def plaquette(gauge: Any) -> float:
+    """The mean of Re tr / 3 over all squares of links, which is 1 for the free field."""
+    return measure(as_gauge(gauge)).plaquette
 
 
 def measure(gauge: np.ndarray, rows: int = 3) -> Means:

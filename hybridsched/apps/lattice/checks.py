@@ -1,0 +1,67 @@
+"""Checks of the numbers and shapes that callers give."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hybridsched.errors import InputError
+
+AXES = "xyzt"
+Four = tuple[int, ...]
+
+
+def as_four(value: Any, name: str, least: int = 1) -> Four:
+    """Of four integers, or of text like 4x4x4x8."""
+    try:
+        if isinstance(value, str):
+            found = tuple(map(int, value.lower().replace("×", "x").replace(",", "x").split("x")))
+        else:
+            found = tuple(map(operator.index, value))
+    except (TypeError, ValueError):
+        found = ()
+    if len(found) != 4 or min(found) < least:
+        raise InputError(
+            f"{name} must be four integers from {least}, for x, y, z and t, not {value!r:.80}"
+        )
+    return found
+
+
+def as_number(value: Any, name: str, least: float, most: float) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most):
+        raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.80}")
+    return float(value)
+
+
+def as_count(value: Any, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not (isinstance(value, numbers.Integral) and int(value) >= least):
+        raise InputError(f"{name} must be an integer from {least}, not {value!r:.80}")
+    return int(value)
+
+
+def as_choice(value: Any, name: str, choices: Sequence[str]) -> str:
+    if not (isinstance(value, str) and value in choices):
+        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r:.80}")
+    return value
+
+
+def as_complex(value: Any, name: str) -> np.ndarray:
+    """Contiguous, finite and in double precision; the array itself if it is all that."""
+    try:
+        array = np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from None
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"{name} must be an array of numbers, not {value!r:.80}")
+    array = np.asarray(array, np.complex128, order="C")
+    if not (is_finite := np.isfinite(array)).all():
+        place = [*map(int, np.unravel_index(is_finite.argmin(), array.shape))]
+        raise InputError(f"{name} has {array[tuple(place)]} at {place}")
+    return array
+
+
+def written(extents: Sequence[int]) -> str:
+    return "x".join(map(str, extents))

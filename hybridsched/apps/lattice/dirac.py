@@ -1,0 +1,299 @@
+"""A Dirac operator that stays on its devices, as its caller sees it."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+
+import hybridsched as hs
+from hybridsched.apps.lattice import commands
+from hybridsched.apps.lattice.checks import (
+    AXES,
+    Four,
+    as_choice,
+    as_complex,
+    as_count,
+    as_four,
+    as_number,
+    written,
+)
+from hybridsched.apps.lattice.costs import stencil
+from hybridsched.apps.lattice.crew import Crew
+from hybridsched.apps.lattice.fermions import Fermion
+from hybridsched.apps.lattice.gauge import as_gauge
+from hybridsched.apps.lattice.geometry import Cut
+from hybridsched.apps.lattice.part import Problem
+from hybridsched.apps.lattice.results import ConvergenceError, Pion, Progress, Solution
+from hybridsched.apps.lattice.solving import Request
+from hybridsched.errors import InputError
+
+Monitor = Callable[[Progress], object]
+
+# So that a ghost's key fits 64 bits, and a table's entries 32.
+_MOST_DOMAINS, _MOST_SITES_PER_MEMBER = 2**16, 2**27
+_MOST_SHIFTS, _LARGEST_SHIFT = 256, 1e12
+
+
+class Dirac:
+    """The operator of a `fermion` on a gauge field, resident in a group until it is closed.
+
+    `antiperiodic` names the axes that are. The cost model chooses the kind of device, the `grid`
+    of domains and the number of `members` that hold them, unless they are given. On a `cluster`,
+    a solve keeps a checkpoint every `checkpoint_s`, and goes on from it if a worker is lost.
+    """
+
+    def __init__(
+        self,
+        gauge: Any,
+        fermion: Fermion,
+        *,
+        antiperiodic: str = "t",
+        grid: Any = None,
+        members: int | None = None,
+        checkpoint_s: float = 30.0,
+        device: str = "auto",
+        memory_limit: int | str | None = None,
+        cluster: Any = None,
+    ) -> None:
+        gauge, signs = as_gauge(gauge), as_boundaries(antiperiodic)
+        self.shape: Four = gauge.shape[:4]
+        self.fermion, load = fermion, stencil(self.shape, fermion)
+        self._checkpoint_s = as_number(checkpoint_s, "checkpoint_s", 0, math.inf)
+        place: dict[str, Any] = {"memory_limit": memory_limit, "cluster": cluster}
+        grid = check_lattice(self.shape, grid)
+        self.decomposition = chosen = hs.decompose(
+            load, grid=grid, members=members, device=device, **place
+        )
+        if (sites := load.sites // chosen.size) > _MOST_SITES_PER_MEMBER:
+            raise InputError(
+                f"a member holds at most {_MOST_SITES_PER_MEMBER:,} sites, not {sites:,}"
+            )
+        nbytes = load.sites * load.kept_bytes
+        group = hs.Group(chosen.size, device=chosen.device, name="lattice", nbytes=nbytes, **place)
+        problem = Problem(fermion, Cut(self.shape, chosen.grid, chosen.members), signs)
+        self._crew = Crew(group, gauge.copy(), problem, is_mortal=bool(cluster))
+        self._lock = threading.Lock()
+        self._user: int | None = None
+
+    @property
+    def field_shape(self) -> tuple[int, ...]:
+        """The lattice's, then the spin for Wilson fermions, then the colour."""
+        return (*self.shape, *self.fermion.site_shape)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Of each member."""
+        return self._crew.group.devices
+
+    @property
+    def link_bytes(self) -> dict[str, int]:
+        """What a site's hops read of links, in "single" and in "double" precision."""
+        return dict(self._crew.link_bytes)
+
+    def apply(self, field: Any, *, dagger: bool = False) -> np.ndarray:
+        """The operator, or its adjoint, times a field."""
+        return self._crew.joined(self._each(commands.apply, field, bool(dagger)))
+
+    def hop(
+        self,
+        field: Any,
+        power: int = 1,
+        *,
+        precision: str = "double",
+        report: Callable[[float], object] | None = None,
+    ) -> np.ndarray:
+        """A power of the operator without its diagonal, times a field.
+
+        `report` is called with the seconds that the members took, without moving the fields.
+        """
+        precision = as_choice(precision, "precision", ("double", "single"))
+        results = self._each(commands.hop, field, as_count(power, "power"), precision)
+        if report:
+            report(max(each.seconds for each in results))
+        return self._crew.joined([each.field for each in results])
+
+    def solve(
+        self,
+        source: Any,
+        *,
+        guess: Any = None,
+        method: str = "auto",
+        tolerance: float = 1e-10,
+        precision: str = "mixed",
+        max_iterations: int = 20_000,
+        monitor: Monitor | None = None,
+    ) -> Solution:
+        """Solve M x = source, with even-odd preconditioning, by "cg" or "bicgstab".
+
+        `monitor` is called with the progress every `checkpoint_s`.
+        """
+        request = as_request(tolerance, method, precision, max_iterations)
+        guesses = None if guess is None else self._boxes(guess, "the guess")
+        return self._solution(request, self._boxes(source, "the source"), guesses, monitor)
+
+    def solve_shifted(
+        self,
+        source: Any,
+        shifts: Iterable[float],
+        *,
+        tolerance: float = 1e-10,
+        precision: str = "mixed",
+        max_iterations: int = 20_000,
+        monitor: Monitor | None = None,
+    ) -> Solution:
+        """Solve (M†M + shift) x = source by multi-shift CG. The first axis of x is the shift."""
+        request = as_request(tolerance, "cg", precision, max_iterations, _as_shifts(shifts))
+        return self._solution(request, self._boxes(source, "the source"), None, monitor)
+
+    def pion(
+        self,
+        site: Any = (0, 0, 0, 0),
+        *,
+        method: str = "auto",
+        tolerance: float = 1e-10,
+        precision: str = "mixed",
+        max_iterations: int = 20_000,
+        monitor: Monitor | None = None,
+    ) -> Pion:
+        """Solve for a point source of each spin and colour. No field leaves the members.
+
+        `monitor` is also called at the end of each solve.
+        """
+        request = as_request(tolerance, method, precision, max_iterations)
+        site, correlator, solves = as_site(site, self.shape), np.zeros(self.shape[3]), []
+        for component in range(math.prod(self.fermion.site_shape)):
+            sources = [commands.Point(site, component)] * self.decomposition.size
+            progress, shares = self._solve(
+                request, sources, None, commands.squares_by_time, monitor
+            )
+            _check_converged(request, progress, None)
+            correlator += np.sum(shares, 0)
+            solves.append(progress)
+            if monitor:
+                monitor(progress)
+        return Pion(correlator, tuple(solves))
+
+    def close(self) -> None:
+        """Free what the members hold."""
+        self._crew.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        grid, places = written(self.decomposition.grid), ", ".join(dict.fromkeys(self.devices))
+        return f"<Dirac of {self.fermion} on {written(self.shape)}, cut {grid}, on {places}>"
+
+    def _boxes(self, value: Any, name: str) -> list[np.ndarray]:
+        field = as_complex(value, name)
+        if field.shape != self.field_shape:
+            raise InputError(f"{name} must have the shape {self.field_shape}, not {field.shape}")
+        return self._crew.boxes(field)
+
+    def _each(self, command: Callable[..., Any], field: Any, *arguments: Any) -> list[Any]:
+        crew, boxes = self._crew, self._boxes(field, "the field")
+        return self._alone(crew.surviving, lambda: crew.group.run(command, *arguments, each=boxes))
+
+    def _solve(
+        self, request: Request, sources: Any, guesses: Any, collect: Any, monitor: Monitor | None
+    ) -> tuple[Progress, list[Any]]:
+        if not (monitor is None or callable(monitor)):
+            raise InputError(f"monitor must be callable, not {monitor!r:.80}")
+        arguments = sources, guesses or [None] * len(sources), collect, self._checkpoint_s, monitor
+        return self._alone(self._crew.solve, request, *arguments)
+
+    def _solution(
+        self, request: Request, sources: Any, guesses: Any, monitor: Monitor | None
+    ) -> Solution:
+        progress, boxes = self._solve(request, sources, guesses, commands.solutions, monitor)
+        xs = self._crew.joined(boxes, leading=1)
+        solution = Solution(**asdict(progress), x=xs if request.shifts else xs[0])
+        _check_converged(request, progress, solution)
+        return solution
+
+    def _alone(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The members hold one solve at a time, so calls from several threads take turns."""
+        if self._user == threading.get_ident():
+            raise InputError("a monitor cannot use the operator that is solving")
+        with self._lock:
+            self._user = threading.get_ident()
+            try:
+                return function(*arguments)
+            finally:
+                self._user = None
+
+
+def check_lattice(shape: Four, grid: Any) -> Four | None:
+    """Gives the grid."""
+    for axis, extent in zip(AXES, shape):
+        if extent % 2:
+            raise InputError(
+                f"the lattice {written(shape)} has an odd extent in {axis}, but even-odd "
+                "preconditioning needs all four to be even"
+            )
+    if grid is None:
+        return None
+    grid = as_four(grid, "the grid")
+    for axis, extent, count in zip(AXES, shape, grid):
+        if extent % count:
+            raise InputError(
+                f"the grid {written(grid)} does not divide the lattice {written(shape)}: "
+                f"{extent} sites in {axis} make no {count} equal domains"
+            )
+    if math.prod(grid) > _MOST_DOMAINS:
+        raise InputError(f"a grid has at most {_MOST_DOMAINS:,} domains, not {math.prod(grid):,}")
+    return grid
+
+
+def as_boundaries(antiperiodic: Any) -> tuple[bool, ...]:
+    if not (isinstance(antiperiodic, str) and set(antiperiodic.lower()) <= set(AXES)):
+        raise InputError(
+            f"antiperiodic must name axes, as 't', 'xyzt' or '' do, not be {antiperiodic!r:.80}"
+        )
+    return tuple(axis in antiperiodic.lower() for axis in AXES)
+
+
+def as_site(value: Any, shape: Four) -> Four:
+    site = as_four(value, "the source's site", 0)
+    if any(x >= n for x, n in zip(site, shape)):
+        raise InputError(f"the source's site {site} is outside the lattice {written(shape)}")
+    return site
+
+
+def as_request(
+    tolerance: Any, method: Any, precision: Any, max_iterations: Any, shifts: Any = None
+) -> Request:
+    return Request(
+        as_number(tolerance, "tolerance", 1e-16, 1),
+        as_choice(method, "method", ("auto", "cg", "bicgstab")),
+        as_choice(precision, "precision", ("mixed", "double")),
+        as_count(max_iterations, "max_iterations"),
+        shifts,
+    )
+
+
+def _as_shifts(shifts: Any) -> tuple[float, ...]:
+    is_listed = isinstance(shifts, Iterable) and getattr(shifts, "ndim", 1) == 1
+    listed = [each for each, _ in zip(shifts, range(_MOST_SHIFTS + 1))] if is_listed else []
+    if not 0 < len(listed) <= _MOST_SHIFTS:
+        raise InputError(f"shifts must list 1 to {_MOST_SHIFTS} numbers, not be {shifts!r:.80}")
+    return tuple(as_number(each, "a shift", 0, _LARGEST_SHIFT) for each in listed)
+
+
+def _check_converged(request: Request, progress: Progress, solution: Solution | None) -> None:
+    if progress.residual <= request.tolerance:
+        return
+    advice = "rounding allows no less, so raise the tolerance"
+    if progress.iterations >= request.max_iterations or not progress.residual < 1e-12:
+        advice = "raise the iterations or the mass" + ", or use cg" * (progress.method != "cg")
+    raise ConvergenceError(
+        f"{progress.method} did not converge: after {progress.iterations:,} iterations the "
+        f"residual is {progress.residual:.3g}, above the tolerance {request.tolerance:g}; {advice}",
+        solution,
+    )

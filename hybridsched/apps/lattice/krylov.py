@@ -1,0 +1,167 @@
+"""CG, BiCGStab and multi-shift CG. Norms are squared, and all members see the same bits of them.
+
+Each solver is a generator. It yields its residual's norm whenever the solution, which is in
+double precision, is up to date, and goes on for as long as it is asked.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hybridsched.apps.lattice.part import DOUBLE
+from hybridsched.apps.lattice.systems import System
+
+_DROP = 1e-4  # of the norm from its peak, at which single precision is corrected
+_MOST_UNCHECKED = 200
+_DRIFT = 4.0  # of the true norm over the iterated one, beyond which directions are worthless
+
+
+@dataclass
+class Counter:
+    """Of the iterations of a whole solve."""
+
+    most: int
+    done: int = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self.done >= self.most
+
+
+class _Refinement:
+    """Reliable updates: the iteration adds to `step` and lowers `r`, both in its own precision.
+
+    Now and then the step goes into x and r is computed anew, while the directions are kept.
+    """
+
+    def __init__(
+        self, system: System, x: Any, b: Any, goal: float, dtype: Any, counter: Counter
+    ) -> None:
+        self.step, self.r = system.new(dtype), system.new(dtype)
+        self._system, self._x, self._b, self._product = system, x, b, system.new(DOUBLE)
+        self._goal, self._counter = goal, counter
+        self._drop = 0.0 if dtype == DOUBLE else _DROP
+        self._peak, self._checked_at = 0.0, 0
+
+    def is_due(self, norm: float) -> bool:
+        """Counts an iteration."""
+        counter, self._peak = self._counter, max(self._peak, norm)
+        counter.done += 1
+        is_late = counter.is_spent or counter.done - self._checked_at >= _MOST_UNCHECKED
+        return is_late or not max(self._goal, self._drop * self._peak) < norm < math.inf
+
+    def update(self, is_sound: bool = True) -> float:
+        """The true norm. A step that is not sound is dropped."""
+        system = self._system
+        system.do("x += step; step = 0" if is_sound else "step = 0", x=self._x, step=self.step)
+        system.apply(self._product, self._x)
+        (self._peak,) = system.do("r = b - y; r.r", r=self.r, b=self._b, y=self._product)
+        self._checked_at = self._counter.done
+        return self._peak
+
+
+def cg(
+    system: System, x: Any, b: Any, goal: float, dtype: Any, counter: Counter
+) -> Iterator[float]:
+    """For a system S that is not definite, it is CG on S S†, whose residual is still that of S."""
+    state, do = _Refinement(system, x, b, goal, dtype, counter), system.do
+    r, step, p, q = state.r, state.step, system.new(dtype), system.new(dtype)
+    t = p if system.is_definite else system.new(dtype)
+    yield (norm := state.update())
+    do("p = r", p=p, r=r)
+    while True:
+        if system.is_definite:
+            system.apply(q, p)
+            curvature = do("p.q", p=p, q=q)[0].real
+        else:
+            system.apply(t, p, dagger=True)
+            system.apply(q, t)
+            (curvature,) = do("t.t", t=t)
+        alpha, before = norm / curvature, norm
+        (norm,) = do("r -= a*q; r.r", r=r, q=q, a=alpha)
+        if state.is_due(norm):
+            do("x += a*t", x=step, t=t, a=alpha)
+            iterated, norm = norm, state.update(math.isfinite(norm))
+            yield norm
+            if norm < _DRIFT * iterated < math.inf:
+                beta = norm / before
+                overlap = do("r.p", r=r, p=p)[0] / norm
+                do("p = a*r + b*p", p=p, r=r, a=1 - beta * overlap, b=beta)
+            else:
+                do("p = r", p=p, r=r)
+        elif system.is_definite:
+            do("x += a*p; p = r + b*p", x=step, p=p, r=r, a=alpha, b=norm / before)
+        else:
+            do("x += a*t; p = r + b*p", x=step, t=t, p=p, r=r, a=alpha, b=norm / before)
+
+
+def bicgstab(
+    system: System, x: Any, b: Any, goal: float, dtype: Any, counter: Counter
+) -> Iterator[float]:
+    state, do = _Refinement(system, x, b, goal, dtype, counter), system.do
+    r, step = state.r, state.step
+    shadow, p, v, t = (system.new(dtype) for _ in range(4))
+    least_cosine = float(np.finfo(dtype).eps)
+    yield (norm := state.update())
+    while True:  # it starts again where it breaks down, as it does at once for a point source
+        do("shadow = r; p = r", shadow=shadow, p=p, r=r)
+        rho, shadow_norm = norm, norm
+        while True:
+            system.apply(v, p)
+            alpha, before = rho / do("shadow.v", shadow=shadow, v=v)[0], rho
+            do("r -= a*v", r=r, v=v, a=alpha)
+            system.apply(t, r)
+            overlap, length = do("t.r; t.t", t=t, r=r)
+            omega = overlap / length if length else 0.0
+            text = "x += a*p + w*r; r -= w*t; r.r; shadow.r"
+            norm, rho = do(text, x=step, p=p, r=r, t=t, shadow=shadow, a=alpha, w=omega)
+            iterated = norm
+            if state.is_due(norm):
+                yield (norm := state.update(math.isfinite(norm)))
+                (rho,) = do("shadow.r", shadow=shadow, r=r)
+            has_drifted = not norm < _DRIFT * iterated < math.inf
+            if has_drifted or not omega or abs(rho) < least_cosine * math.sqrt(norm * shadow_norm):
+                break
+            beta = rho / before * alpha / omega
+            do("p = r + b*p - c*v", p=p, r=r, v=v, b=beta, c=beta * omega)
+
+
+def multishift(
+    system: System,
+    xs: Sequence[Any],
+    b: Any,
+    shifts: Sequence[float],
+    goal: float,
+    dtype: Any,
+    counter: Counter,
+) -> Iterator[float]:
+    """From zero, for the system plus each shift, of which the least is 0. It ends at the goal.
+
+    All residuals are multiples of one, so none can be corrected, and the norms are iterated ones.
+    """
+    do, r, p, q = system.do, system.new(dtype), system.new(dtype), system.new(dtype)
+    (norm,) = do("r = b; p = b; r.r", r=r, p=p, b=b)
+    directions = {i: p.copy() for i in range(len(xs))}
+    sigma, zeta, earlier = np.array(shifts), np.ones(len(xs)), np.ones(len(xs))
+    last_alpha, beta = 1.0, 0.0
+    while goal < norm < math.inf and not counter.is_spent:
+        system.apply(q, p)
+        alpha, before = norm / do("p.q", p=p, q=q)[0].real, norm
+        (norm,) = do("r -= a*q; r.r", r=r, q=q, a=alpha)
+        if not math.isfinite(norm):
+            return
+        # Each shift's residual is ζ times the unshifted one, and ζ obeys the same recurrence.
+        ratio = 1 / (1 + sigma * alpha + alpha * beta / last_alpha * (1 - zeta / earlier))
+        earlier, zeta, last_alpha, beta = zeta, zeta * ratio, alpha, norm / before
+        for i, own in list(directions.items()):
+            numbers = {"a": alpha * ratio[i], "z": zeta[i], "b": beta * ratio[i] ** 2}
+            do("x += a*p; p = z*r + b*p", x=xs[i], p=own, r=r, **numbers)
+            if zeta[i] ** 2 * norm <= goal:
+                del directions[i]
+        do("p = r + b*p", p=p, r=r, b=beta)
+        counter.done += 1
+        if counter.done % _MOST_UNCHECKED == 0:
+            yield norm
