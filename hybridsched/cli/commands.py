@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from hybridsched.cli import jobs, machines, output, results, service
+from hybridsched.cli.lattice.command import lattice
 from hybridsched.cli.mps.commands import dmrg, tebd
 from hybridsched.cli.networks import plan, run
 from hybridsched.cli.options import Json
@@ -112,6 +113,7 @@ app.command()(tebd)
 app.command()(dmrg)
 app.command()(triples)
 app.command()(tomography)
+app.command()(lattice)
 
 
 def _cell(key: str, value: Any) -> object:

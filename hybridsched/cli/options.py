@@ -1,11 +1,13 @@
 """Options that several commands take, and the cluster that they choose."""
 
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import hybridsched as hs
+from hybridsched.cli import output
 from hybridsched.errors import InputError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -39,6 +41,18 @@ def check_one_place(
         check_protocol(protocol)
     if in_process + bool(scheduler) + (cpu_workers is not None or gpus is not None) > 1:
         raise InputError("--in-process, --scheduler and the worker counts exclude each other")
+
+
+def requested_cluster(
+    stack: ExitStack, device: str, scheduler: str | None, cpu_workers: int | None, gpus: int | None
+) -> Any:
+    """For the commands that stay in this process unless asked. It closes with the stack."""
+    if not scheduler and cpu_workers is None and gpus is None:
+        return None
+    cluster = hs.connect(scheduler) if scheduler else embedded(device, cpu_workers, gpus)
+    stack.enter_context(cluster)
+    output.note(f"dashboard: {cluster.dashboard_link}")
+    return cluster
 
 
 def embedded(

@@ -33,6 +33,14 @@ def check_writable(path: Path, option: str = "--out") -> None:
         raise InputError(f"{option} {path}: the folder {path.parent} cannot be written")
 
 
+def check_file(path: Path | None, option: str, suffixes: tuple[str, ...]) -> None:
+    if path is None:
+        return
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{option} {path} must end in {' or '.join(suffixes)}")
+    check_writable(path, option)
+
+
 def file_of(out: Path) -> Path:
     """Without the key of data.h5:/group/name. For Zarr's folder, a name beside it."""
     if (place := _place(out)) is None:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-import hybridsched as hs
 from hybridsched.cli import output
 from hybridsched.cli.mps.plots import check_installed
 from hybridsched.cli.options import (
@@ -21,9 +20,9 @@ from hybridsched.cli.options import (
     Limit,
     Scheduler,
     check_one_place,
-    embedded,
+    requested_cluster,
 )
-from hybridsched.cli.results import check_writable
+from hybridsched.cli.results import check_file
 from hybridsched.errors import InputError
 from hybridsched.formats.files import replacing
 from hybridsched.formats.writing import write_npz
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
 
 RESULT_VERSION = 1
 _GRID, _FIELD_ARCSEC = 7, 60.0
-_SUFFIXES = {"--out": (".npz",), "--plot": (".png", ".pdf", ".svg")}
 
 File = Annotated[Path | None, typer.Argument(help="A system, as .yaml or .json.")]
 
@@ -82,11 +80,7 @@ def tomography(
     }
     system, reports = dataclasses.replace(system, **_given(changes)), list[Report]()
     with contextlib.ExitStack() as stack:
-        cluster: Any = None
-        if scheduler or cpu_workers is not None or gpus is not None:
-            cluster = hs.connect(scheduler) if scheduler else embedded(device, cpu_workers, gpus)
-            stack.enter_context(cluster)
-            output.note(f"dashboard: {cluster.dashboard_link}")
+        cluster = requested_cluster(stack, device, scheduler, cpu_workers, gpus)
         result = reconstruct(
             system,
             reconstructors=bool(out and reconstructors),
@@ -103,10 +97,8 @@ def tomography(
 
 
 def _check_paths(out: Path | None, plot: Path | None) -> None:
-    for option, path in _given({"--out": out, "--plot": plot}).items():
-        if path.suffix.lower() not in _SUFFIXES[option]:
-            raise InputError(f"{option} {path} must end in {' or '.join(_SUFFIXES[option])}")
-        check_writable(path, option)
+    check_file(out, "--out", (".npz",))
+    check_file(plot, "--plot", (".png", ".pdf", ".svg"))
     if plot:
         check_installed()
 
