@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hybridsched.cost.profile import Curve, Device
+from hybridsched.cost.profile import Curve, Device, Profile
 
-# What a member spends on a letter, and how long one takes to another host through Dask.
-_LETTER_S, _NETWORK_S = 3e-5, 2e-4
+_LETTER_S = 5e-5  # that a member spends on one; measured between CPU workers
+_NETWORK_S = 2e-4  # for a short letter to another host, through Dask; assumed
 _LAUNCHES_PER_SUM = 2  # of the kernels on vectors
+_PREPARING_S = 1e-5  # in Python, before each launch
+_SHARES_OF_BANDWIDTH = {"cpu": 0.4, "gpu": 0.75}  # measured on lattice QCD; assumed
 
 
 @dataclass(frozen=True)
@@ -56,24 +58,25 @@ def iteration_s(
     sharing = Counter(each.name for each in devices)
     slowest = min(devices, key=lambda x: x.profile.memory_bytes_per_s / sharing[x.name])
     profile, turns = slowest.profile, sharing[slowest.name]
-    sweep_s = turns * _sweep_s(stencil, sites, profile.memory_bytes_per_s)
-    byte_s = sweep_s / (sites * stencil.sweep_bytes)
+    sweep_s = turns * _sweep_s(stencil, sites, profile)
+    byte_s, launch_s = sweep_s / (sites * stencil.sweep_bytes), profile.launch_s + _PREPARING_S
     # Packing reads and writes the faces, and the sweep reads them again.
-    packing_s = 3 * face_bytes * byte_s + profile.launch_s * (is_cut.any() + is_apart.any())
+    packing_s = 3 * face_bytes * byte_s + launch_s * (is_cut.any() + is_apart.any())
     own_s, travel_s = _exchange_s(stencil, members, devices)
     overlapped_s = max(interior * sweep_s, travel_s) + (1 - interior) * sweep_s
     is_spread = any(each.host != devices[0].host for each in devices)
     sum_s = math.ceil(math.log2(len(devices))) * (_LETTER_S + is_spread * _NETWORK_S)
-    sum_s += profile.call_s + _LAUNCHES_PER_SUM * profile.launch_s
+    sum_s += profile.call_s + _LAUNCHES_PER_SUM * launch_s
     return float(
-        stencil.sweeps * (profile.launch_s + packing_s + own_s + overlapped_s)
+        stencil.sweeps * (launch_s + packing_s + own_s + overlapped_s)
         + stencil.other_bytes * sites * byte_s
         + stencil.sums * sum_s
     )
 
 
-def _sweep_s(stencil: Stencil, sites: int, bytes_per_s: float) -> float:
+def _sweep_s(stencil: Stencil, sites: int, profile: Profile) -> float:
     if not stencil.measured_s:
+        bytes_per_s = _SHARES_OF_BANDWIDTH[profile.kind] * profile.memory_bytes_per_s
         return sites * stencil.sweep_bytes / bytes_per_s
     return Curve(*zip(*sorted(stencil.measured_s.items())))(sites)
 

@@ -140,7 +140,7 @@ def squares_by_time(member: Any) -> np.ndarray:
 
 def _point_source(part: Part, point: Point) -> Any:
     b, parity, tile = part.new(DOUBLE, 2), sum(point.site) % 2, part.kernels.tile
-    is_here = (point.site == part.sites[parity].coordinates.T).all(1)
+    is_here = np.equal(part.sites[parity].coordinates.T, point.site).all(1)
     for number in np.flatnonzero(is_here).tolist():
         tiles = part.halves(b)[parity].reshape(-1, part.components, tile)
         tiles[number // tile, point.component, number % tile] = 1

@@ -11,7 +11,7 @@ from hybridsched.errors import InputError
 
 _COMPLEX_BYTES, _CLOVER_COMPONENTS = 8, 36
 # The peaks for one site, with both precisions' links, what they are built from, and a solve.
-_WILSON_BYTES, _CLOVER_BYTES, _STAGGERED_BYTES = 4200, 5500, 7500
+_WILSON_BYTES, _CLOVER_BYTES, _STAGGERED_BYTES = 4200, 6000, 7500
 
 
 def stencil(
@@ -19,28 +19,29 @@ def stencil(
 ) -> "hs.Stencil":
     """An iteration of the default solver in single precision, for `decompose`.
 
-    That is BiCGStab or, for staggered fermions, CG. A sweep is the hops onto both parities, and
-    `measured_s` has its times for some numbers of sites.
+    That is BiCGStab or, for staggered fermions, CG. `measured_s` has the times of a single `hop`
+    for some numbers of sites.
     """
     check_fermion(fermion)
-    vector = math.prod(fermion.site_shape) * _COMPLEX_BYTES
-    if isinstance(fermion, Staggered):  # passes over vectors are counted for one parity
-        links, sweeps, passes, sums, kept = 9 + 6, 1, 11, 2, _STAGGERED_BYTES
+    # A sweep or a pass is over one parity, so a site of the lattice has half of its bytes.
+    each = _COMPLEX_BYTES / 2
+    vector = math.prod(fermion.site_shape) * each
+    if isinstance(fermion, Staggered):
+        link, sweeps, passes, sums, kept = 9 + 6, 2, 11, 2, _STAGGERED_BYTES
     else:
-        links, sweeps, passes, sums, kept = 6, 2, 20, 3, _WILSON_BYTES
-    other_bytes = passes * vector / 2
+        link, sweeps, passes, sums, kept = 6, 4, 20, 3, _WILSON_BYTES
+    clover = 0.0
     if isinstance(fermion, Wilson) and fermion.clover:
-        other_bytes, kept = (
-            other_bytes + sweeps * _CLOVER_COMPONENTS * _COMPLEX_BYTES,
-            _CLOVER_BYTES,
-        )
+        clover, kept = _CLOVER_COMPONENTS * each, _CLOVER_BYTES
+    if isinstance(measured_s, Mapping):
+        measured_s = {sites: seconds / 2 for sites, seconds in measured_s.items()}
     return hs.Stencil(
         shape=as_four(shape, "the lattice's shape"),
-        sweep_bytes=8 * links * _COMPLEX_BYTES + 2 * vector,
-        face_bytes=fermion.face_components * _COMPLEX_BYTES,
+        sweep_bytes=8 * link * each + 2 * vector,
+        face_bytes=fermion.face_components * each,
         depth=max(fermion.reaches),
         sweeps=sweeps,
-        other_bytes=other_bytes,
+        other_bytes=passes * vector + sweeps * clover,
         sums=sums,
         kept_bytes=kept,
         measured_s=measured_s,

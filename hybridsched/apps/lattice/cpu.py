@@ -17,8 +17,6 @@ _SITES_PER_SHARE, _LEAST_SHARES, _VECTORS_PER_SHARE = 4096, 4, 2048
 
 class Cpu:
     tile = 1
-    # Three slices of these, with their links, fit a core's cache.
-    blocks: Sequence[int] = (2**30, 8, 4, 2**30)
 
     def __init__(self, threads: int) -> None:
         self._threads = threads

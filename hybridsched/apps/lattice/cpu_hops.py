@@ -19,7 +19,8 @@ _OUT, _SOURCE, _X, _CLOVER, _GHOSTS, _TABLE, _LINKS, _START, _MODE, _A, _B, _SIG
     CpuKernel.FIRST_FIELD, CpuKernel.FIRST_FIELD + 12
 )
 _PACKED, _PACKING, _PACKING_SIGN = _OUT, _X, _CLOVER
-_AHEAD_BYTES, _LINE_BYTES = 4096, 64
+_AHEAD_BYTES, _AHEAD_SITES, _LINE_BYTES = 4096, 16, 64
+_FAR_AXES = 2  # along the others, neighbours are still in the cache
 
 
 class _Writer:
@@ -61,17 +62,25 @@ class _Writer:
         start, table, links = map(code.field, (_START, _TABLE, _LINKS))
         with code.shares() as (first, last), code.steps(first, last) as index:
             site = code.add(start, index)
+            self.fetch_later_site(self.record(code.field(_OUT), site, self.components))
             yield (
                 site,
                 code.add(table, site, 4 * self.hops),
                 self.record(links, site, 9 * self.hops),
             )
 
-    def fetch_links(self, links: Value, hop: int) -> None:
-        """The processor's own fetching ahead stops at every page."""
+    def fetch_ahead(self, links: Value, neighbour: Value, hop: int) -> None:
+        """The processor's own fetching ahead stops at every page, and follows few streams."""
         start, stop = (9 * self.itemsize * each for each in (hop, hop + 1))
         for offset in range(start + -start % _LINE_BYTES, stop, _LINE_BYTES):
             self.code.prefetch(links, _AHEAD_BYTES + offset)
+        if FACES[hop % len(FACES)][0] < _FAR_AXES:
+            self.fetch_later_site(neighbour)
+
+    def fetch_later_site(self, address: Value) -> None:
+        nbytes = self.components * self.itemsize
+        for offset in range(0, nbytes, _LINE_BYTES):
+            self.code.prefetch(address, _AHEAD_SITES * nbytes + offset)
 
     @contextlib.contextmanager
     def ghosts(self) -> Iterator[tuple[Value, Value, str]]:
@@ -98,7 +107,7 @@ class Staggered(_Writer):
             sums = [lanes.zeros() for _ in range(3)]
             for hop in range(self.hops):
                 neighbour = self.neighbour(self.entry(row, hop), source, ghosts)[0]
-                self.fetch_links(links, hop)
+                self.fetch_ahead(links, neighbour, hop)
                 for colour, totals in enumerate(sums):
                     column = lanes.load(links, (9 * hop + 3 * colour) * size)
                     lanes.accumulate(totals, column, lanes.broadcast(neighbour, colour * size))
@@ -138,7 +147,7 @@ class Wilson(_Writer):
             for face in range(len(FACES)):
                 upper, is_ghost = self.neighbour(self.entry(row, face), source, ghosts)
                 lower = self.select(is_ghost, nothing, code.add(upper, 6 * self.itemsize))
-                self.fetch_links(links, face)
+                self.fetch_ahead(links, upper, face)
                 half = self._times_link(self._projected(upper, lower, face, sign), links, face)
                 sums[:3] = map(lanes.add, sums[:3], half)
                 sums[3:] = self._spun(half, sums[3:], face, sign, is_adjoint=True)

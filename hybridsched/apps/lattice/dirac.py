@@ -153,14 +153,15 @@ class Dirac:
         site: Any = (0, 0, 0, 0),
         *,
         method: str = "auto",
-        tolerance: float = 1e-10,
+        tolerance: float = 1e-12,
         precision: str = "mixed",
         max_iterations: int = 20_000,
         monitor: Monitor | None = None,
     ) -> Pion:
         """Solve for a point source of each spin and colour. No field leaves the members.
 
-        `monitor` is also called at the end of each solve.
+        Far time slices are small, hence the lower tolerance. `monitor` is also called at the end
+        of each solve.
         """
         request = as_request(tolerance, method, precision, max_iterations)
         site, correlator, solves = as_site(site, self.shape), np.zeros(self.shape[3]), []
@@ -290,7 +291,7 @@ def _check_converged(request: Request, progress: Progress, solution: Solution | 
     if progress.residual <= request.tolerance:
         return
     advice = "rounding allows no less, so raise the tolerance"
-    if progress.iterations >= request.max_iterations or not progress.residual < 1e-12:
+    if progress.iterations >= request.max_iterations or not progress.residual < 1e-3:
         advice = "raise the iterations or the mass" + ", or use cg" * (progress.method != "cg")
     raise ConvergenceError(
         f"{progress.method} did not converge: after {progress.iterations:,} iterations the "

@@ -8,7 +8,9 @@ template <class Pair> struct alignas(WIDTH * sizeof(Pair)) Group {
 // Each block leaves its own sums, which the host adds in order, so their bits repeat.
 extern "C" __global__ void __launch_bounds__(THREADS)
 formula(double2* block_sums, long long groups, PARAMETERS) {
-    double2 sums[SUMS ? SUMS : 1] = {};
+#if SUMS
+    double2 sums[SUMS] = {};
+#endif
     const long long stride = static_cast<long long>(gridDim.x) * THREADS;
     for (long long i = static_cast<long long>(blockIdx.x) * THREADS + threadIdx.x; i < groups;
          i += stride) {

@@ -18,11 +18,11 @@ _BLOCKS_PER_MULTIPROCESSOR, _MOST_SUMS = 4, 2  # few enough blocks that all run 
 _ROUNDINGS = 16  # by which a third column may differ from the one that two others give
 _SITES_AT_ONCE = 2**16
 _NO_SUMS = np.empty(0)
+_NULL = np.uint64(0)  # for None, CuPy gives the driver no value at all
 
 
 class Gpu:
     tile = TILE
-    blocks: Sequence[int] = (2**30,) * 4  # the cache holds three whole slices of 32³
 
     def __init__(self) -> None:
         multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
@@ -67,8 +67,9 @@ class Hops:
 
     def sweep(self, sweep: Sweep, ghosts: Any, start: int, stop: int) -> None:
         kernel = HopKernel(*self._kernel[:2], ghosts is not None, sweep.mode)
+        optional = (_NULL if each is None else each for each in (sweep.x, sweep.clover, ghosts))
         arguments = (
-            *(sweep.out, sweep.source, sweep.x, sweep.clover, ghosts, self._table, *self._links),
+            *(sweep.out, sweep.source, *optional, self._table, *self._links),
             *map(self._real, (sweep.a, sweep.b, sweep.sign)),
             *map(np.int32, (start, stop)),
         )

@@ -39,17 +39,14 @@ class Halo(NamedTuple):
     """Whether any ghost passes between two domains of this member."""
 
 
-def order_sites(cut: Cut, rank: int, depth: int, blocks: Sequence[int]) -> list[Sites]:
-    """Within `blocks` of so many sites along each axis, neighbours are still in the cache."""
+def order_sites(cut: Cut, rank: int, depth: int) -> list[Sites]:
     local = np.indices(cut.box).reshape(4, -1)
     coordinates = local + np.array(cut.origin(rank))[:, None]
-    border, block = np.zeros_like(local[0]), np.zeros_like(local[0])
+    border = np.zeros(local.shape[1], np.uint8)
     for axis in (3, 2, 1, 0):  # each axis's faces stay together, and with them their neighbours
         if cut.members[axis] > 1:
             border[(local[axis] < depth) | (local[axis] >= cut.box[axis] - depth)] = axis + 1
-    for axis in range(4):
-        block = block * cut.box[axis] + local[axis] // blocks[axis]
-    order = np.argsort(border * len(block) + block, kind="stable")
+    order = np.argsort(border, kind="stable")
     parities = coordinates.sum(0)[order] % 2
     return [
         Sites(coordinates[:, places], places, int((border[places] == 0).sum()) // TILE * TILE)

@@ -106,12 +106,14 @@ INLINE void make_ghost(pair (&ghost)[6], const pair* spinor, int own_face, real 
 
 #else
 
-INLINE void add_hop(pair (&sums)[3], const pair (&link)[3][3], const pair* vector, int, real, bool) {
+INLINE void add_hop(pair (&sums)[3], const pair (&link)[3][3], const pair* vector, int, real,
+                    bool) {
 #pragma unroll
     for (int column = 0; column < 3; ++column) {
         const pair value = __ldg(vector + column * TILE);
 #pragma unroll
-        for (int row = 0; row < 3; ++row) sums[row] = add_product(sums[row], link[column][row], value);
+        for (int row = 0; row < 3; ++row)
+            sums[row] = add_product(sums[row], link[column][row], value);
     }
 }
 
@@ -133,7 +135,8 @@ sweep(pair* __restrict__ out, const pair* source, const pair* x, const pair* clo
     if (site >= stop) return;
     int entries[HOPS];
 #pragma unroll
-    for (int hop = 0; hop < HOPS; ++hop) entries[hop] = __ldcs(record<HOPS>(table, site) + hop * TILE);
+    for (int hop = 0; hop < HOPS; ++hop)
+        entries[hop] = __ldcs(record<HOPS>(table, site) + hop * TILE);
 
     pair sums[COMPONENTS] = {};
 #pragma unroll

@@ -42,8 +42,6 @@ class Hops(Protocol):
 
 class Kernels(Protocol):
     tile: int
-    blocks: Sequence[int]
-    """Of sites that are best kept together, along each axis."""
 
     def hops(self, table: np.ndarray, links: Sequence[Any], dtype: np.dtype[Any]) -> Hops:
         """With the links of each reach, by site, face, column and row."""

@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.apps.lattice.part import DOUBLE
+from hybridsched.apps.lattice.part import DOUBLE, SINGLE
 from hybridsched.apps.lattice.systems import System
 
 _DROP = 1e-4  # of the norm from its peak, at which single precision is corrected
 _MOST_UNCHECKED = 200
+# Between BiCGStab's residual and its shadow. Near the critical mass, starting again below these
+# took the fewest iterations.
+_LEAST_COSINES = {SINGLE: 1e-7, DOUBLE: 1e-9}
 _DRIFT = 4.0  # of the true norm over the iterated one, beyond which directions are worthless
 
 
@@ -25,6 +28,8 @@ class Counter:
 
     most: int
     done: int = 0
+    drifts: int = 0
+    """How often a true residual was far above the iterated one, which rounding does."""
 
     @property
     def is_spent(self) -> bool:
@@ -42,24 +47,26 @@ class _Refinement:
     ) -> None:
         self.step, self.r = system.new(dtype), system.new(dtype)
         self._system, self._x, self._b, self._product = system, x, b, system.new(DOUBLE)
-        self._goal, self._counter = goal, counter
+        self._goal, self._counter, self.has_drifted = goal, counter, False
         self._drop = 0.0 if dtype == DOUBLE else _DROP
-        self._peak, self._checked_at = 0.0, 0
+        self._peak, self._checked_at, self._iterated = 0.0, 0, 0.0
 
     def is_due(self, norm: float) -> bool:
         """Counts an iteration."""
         counter, self._peak = self._counter, max(self._peak, norm)
-        counter.done += 1
+        counter.done, self._iterated = counter.done + 1, norm
         is_late = counter.is_spent or counter.done - self._checked_at >= _MOST_UNCHECKED
         return is_late or not max(self._goal, self._drop * self._peak) < norm < math.inf
 
-    def update(self, is_sound: bool = True) -> float:
-        """The true norm. A step that is not sound is dropped."""
-        system = self._system
+    def update(self) -> float:
+        """The true norm. A step that has overflowed is dropped."""
+        system, is_sound = self._system, math.isfinite(self._iterated)
         system.do("x += step; step = 0" if is_sound else "step = 0", x=self._x, step=self.step)
         system.apply(self._product, self._x)
         (self._peak,) = system.do("r = b - y; r.r", r=self.r, b=self._b, y=self._product)
         self._checked_at = self._counter.done
+        self.has_drifted = not self._peak < _DRIFT * self._iterated < math.inf
+        self._counter.drifts += self.has_drifted
         return self._peak
 
 
@@ -84,9 +91,8 @@ def cg(
         (norm,) = do("r -= a*q; r.r", r=r, q=q, a=alpha)
         if state.is_due(norm):
             do("x += a*t", x=step, t=t, a=alpha)
-            iterated, norm = norm, state.update(math.isfinite(norm))
-            yield norm
-            if norm < _DRIFT * iterated < math.inf:
+            yield (norm := state.update())
+            if not state.has_drifted:
                 beta = norm / before
                 overlap = do("r.p", r=r, p=p)[0] / norm
                 do("p = a*r + b*p", p=p, r=r, a=1 - beta * overlap, b=beta)
@@ -104,7 +110,7 @@ def bicgstab(
     state, do = _Refinement(system, x, b, goal, dtype, counter), system.do
     r, step = state.r, state.step
     shadow, p, v, t = (system.new(dtype) for _ in range(4))
-    least_cosine = float(np.finfo(dtype).eps)
+    least_cosine = _LEAST_COSINES[dtype]
     yield (norm := state.update())
     while True:  # it starts again where it breaks down, as it does at once for a point source
         do("shadow = r; p = r", shadow=shadow, p=p, r=r)
@@ -118,12 +124,12 @@ def bicgstab(
             omega = overlap / length if length else 0.0
             text = "x += a*p + w*r; r -= w*t; r.r; shadow.r"
             norm, rho = do(text, x=step, p=p, r=r, t=t, shadow=shadow, a=alpha, w=omega)
-            iterated = norm
             if state.is_due(norm):
-                yield (norm := state.update(math.isfinite(norm)))
+                yield (norm := state.update())
+                if state.has_drifted:
+                    break
                 (rho,) = do("shadow.r", shadow=shadow, r=r)
-            has_drifted = not norm < _DRIFT * iterated < math.inf
-            if has_drifted or not omega or abs(rho) < least_cosine * math.sqrt(norm * shadow_norm):
+            if not omega or abs(rho) < least_cosine * math.sqrt(norm * shadow_norm):
                 break
             beta = rho / before * alpha / omega
             do("p = r + b*p - c*v", p=p, r=r, v=v, b=beta, c=beta * omega)

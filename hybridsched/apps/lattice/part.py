@@ -44,7 +44,7 @@ class Part:
         self.member, self.kernels, self.problem = member, kernels, problem
         self.xp, self.fermion = xp, fermion = member.xp, problem.fermion
         cut, rank = problem.cut, member.rank
-        self.sites = order_sites(cut, rank, problem.depth, kernels.blocks)
+        self.sites = order_sites(cut, rank, problem.depth)
         self.room, self.components = room_for(self.sites), math.prod(fermion.site_shape)
         self._halos = [plan_halo(cut, rank, fermion.reaches, self.sites, x) for x in (EVEN, ODD)]
         self._packings = [xp.asarray(each.packing) for each in self._halos]

@@ -13,9 +13,10 @@ from hybridsched.apps.lattice.systems import Normal, Schur, System
 
 _SINGLE_REACH = 1e-12  # the squared relative residual that single precision gets to by itself
 _MARGIN = 0.8  # of the squared goal, for the rounding that follows the last iteration
-_MOST_MISSES = 8  # checks in a row that bring no gain: of true residuals near rounding
+_MOST_DRIFTS = 8  # without a gain
 _PATIENCE = 500  # iterations without a gain, after which "auto" leaves BiCGStab for CG
 
+Solver = Callable[..., Iterator[float]]
 Steps = Generator[float, None, float]
 """Yields the relative residual wherever a checkpoint may be taken, and returns the last."""
 
@@ -60,7 +61,8 @@ class Solve:
         even, source = part.halves(x)[EVEN], schur.source(self._b)
         is_tentative = self._request.method == "auto" and self.method == "bicgstab"
         solver = krylov.cg if self.method == "cg" else krylov.bicgstab
-        residual = yield from self._converge(solver, schur, even, source, is_tentative)
+        patience = _PATIENCE if is_tentative else math.inf
+        residual = yield from self._converge(solver, schur, even, source, patience)
         if is_tentative and not (residual <= self._request.tolerance or self.counter.is_spent):
             self.method = "cg"
             if not residual < 1:
@@ -91,24 +93,24 @@ class Solve:
         return max(residuals, key=lambda each: math.inf if math.isnan(each) else each)
 
     def _converge(
-        self,
-        solver: Callable[..., Iterator[float]],
-        system: System,
-        x: Any,
-        b: Any,
-        is_tentative: bool = False,
+        self, solver: Solver, system: System, x: Any, b: Any, patience: float = math.inf
     ) -> Steps:
-        counter = self.counter
-        best, best_at, misses = math.inf, counter.done, 0
-        for norm in solver(system, x, b, self._goal, self._request.dtype, counter):
-            if norm < best / 2:
-                best, best_at, misses = norm, counter.done, 0
-            elif self._relative(norm) < 1e-13:
-                misses += 1
-            is_lost = misses > _MOST_MISSES or (is_tentative and counter.done - best_at > _PATIENCE)
-            if not self._goal < norm < math.inf or counter.is_spent or is_lost:
-                break
-            yield self._relative(norm)
+        """It gives up after so many iterations without a gain, or where rounding allows none.
+
+        If that is the rounding of single precision, double takes over.
+        """
+        counter, best, best_at = self.counter, math.inf, self.counter.done
+        for dtype in dict.fromkeys((self._request.dtype, DOUBLE)):
+            drifts = counter.drifts
+            for norm in solver(system, x, b, self._goal, dtype, counter):
+                if norm < best / 2:
+                    best, best_at, drifts = norm, counter.done, counter.drifts
+                is_late = counter.is_spent or counter.done - best_at > patience
+                if is_late or not self._goal < norm < math.inf:
+                    return self._relative(norm)
+                if counter.drifts - drifts > _MOST_DRIFTS:
+                    break
+                yield self._relative(norm)
         return self._relative(norm)
 
     def _relative(self, norm: float) -> float:

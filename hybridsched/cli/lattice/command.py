@@ -1,4 +1,4 @@
-"""The options of `lattice`, which are all checked before a gauge field is read."""
+"""The options of `lattice`, which are checked before any long work."""
 
 import contextlib
 from pathlib import Path
@@ -50,7 +50,7 @@ def lattice(
     grid: Annotated[Text, typer.Option(help="Domains along each axis, like 1x1x2x2.")] = None,
     method: Annotated[str, typer.Option(help="auto, cg or bicgstab.")] = "auto",
     precision: Annotated[str, typer.Option(help="mixed or double.")] = "mixed",
-    tolerance: Annotated[float, typer.Option(help="Of the true, relative residual.")] = 1e-10,
+    tolerance: Annotated[float, typer.Option(help="Of the true, relative residual.")] = 1e-12,
     max_iterations: Annotated[int, typer.Option(help="Of each solve.")] = 20_000,
     out: Annotated[Path | None, typer.Option(help="Save the correlator: .csv or .json.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw it: .png, .pdf or .svg.")] = None,
@@ -69,6 +69,7 @@ def lattice(
     """Solve the Dirac equation for a point source, and give the pion correlator."""
     from hybridsched.apps import lattice as app
     from hybridsched.apps.lattice import dirac
+    from hybridsched.apps.lattice.checks import as_four
     from hybridsched.cli.lattice import runs, showing
 
     parse_options(None, "auto", device, memory_limit)
@@ -80,7 +81,11 @@ def lattice(
     dirac.as_request(tolerance, method, precision, max_iterations)
     if compare and device != "auto":
         raise InputError("--compare runs on both kinds of device, so it takes no --device")
-    gauge = _gauge(file, {"unit": unit, "weak": weak, "random": random}, strength, seed, verify)
+    sizes = {"unit": unit, "weak": weak, "random": random}
+    for name, size in sizes.items():
+        if size is not None:
+            dirac.check_lattice(as_four(size, f"--{name}"), grid)
+    gauge = _gauge(file, sizes, strength, seed, verify)
     dirac.check_lattice(gauge.shape[:4], grid)
     case = runs.Case(gauge, kind, antiperiodic, dirac.as_site(source, gauge.shape[:4]), grid)
     if save_gauge:
@@ -140,7 +145,6 @@ def _gauge(
     verify: bool,
 ) -> "np.ndarray":
     from hybridsched.apps import lattice as app
-    from hybridsched.apps.lattice.checks import as_four
 
     given = [name for name, size in sizes.items() if size is not None]
     if len(given) + (file is not None) != 1:
@@ -153,4 +157,4 @@ def _gauge(
         return app.load(file, verify=verify)
     pairs = ("strength", strength), ("seed", seed)
     keywords: dict[str, Any] = {name: value for name, value in pairs if value is not None}
-    return getattr(app, given[0])(as_four(sizes[given[0]], f"--{given[0]}"), **keywords)
+    return getattr(app, given[0])(sizes[given[0]], **keywords)

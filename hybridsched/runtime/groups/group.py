@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hybridsched.runtime.groups.on_workers import OnWorkers
 
 _MOST_MEMBERS = 1024
-_CLOSING_S, _RESTARTING_S, _RETRY_S = 2.0, 30.0, 0.2
+_CLOSING_S, _RESTARTING_S, _RETRY_S = 2.0, 10.0, 0.2
 
 
 class Group:
