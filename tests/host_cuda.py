@@ -66,8 +66,8 @@ class RawKernel:
 def _by_value(argument):
     if isinstance(argument, np.generic):
         return argument
-    assert argument is None or (type(argument) is DeviceArray and argument.flags.c_contiguous)
-    return np.uintp(0 if argument is None else argument.ctypes.data)
+    assert type(argument) is DeviceArray and argument.flags.c_contiguous
+    return np.uintp(argument.ctypes.data)
 
 
 def _on_device(function):

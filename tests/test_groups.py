@@ -359,6 +359,21 @@ def test_narrow_integers_are_summed_wide_and_each_is_a_list():
                 group.run(print, each=each)
 
 
+def test_a_failed_group_restarts_with_empty_states_but_a_closed_one_does_not(cpus):
+    for cluster in (None, cpus):
+        group = hs.Group(3, device="cpu", cluster=cluster)
+        for has_failed in (True, False):
+            group.run(lambda member: member.state.update(old=1))
+            if has_failed:
+                with pytest.raises(ZeroDivisionError):
+                    group.run(lambda member: 1 / member.rank)
+            group.restart()
+            assert group.run(lambda member: (member.sum(1), member.state)) == [(3, {})] * 3
+        group.close()
+        with pytest.raises(hs.ClusterError, match="the group is closed"):
+            group.restart()
+
+
 def test_what_a_group_keeps_is_not_given_out_again(cpus):
     nbytes = 1.2 * min(each.device.memory_bytes for each in cpus._everyone())
     with hs.Group(cluster=cpus, nbytes=nbytes), pytest.raises(hs.MemoryLimitError):

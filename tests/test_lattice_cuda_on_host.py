@@ -1,0 +1,62 @@
+"""The lattice's CUDA kernels and their launches, run by a C++ compiler in place of a GPU."""
+
+import importlib.util
+import shutil
+import sys
+
+import host_cuda
+import numpy as np
+import pytest
+from lattice_cases import FERMIONS, assert_close, case, check_operator, matrix_of, noise, times
+
+from hybridsched.apps import lattice
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and g++"
+)
+SHAPE = (2, 4, 2, 8)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _members_use_the_stand_in():
+    spec = importlib.util.find_spec("hybridsched.apps.lattice.gpu")
+    gpu = importlib.util.module_from_spec(spec)  # a copy, so that the real one keeps CuPy
+
+    def kernels_for(member):
+        member.xp = host_cuda.cupy
+        return gpu.Gpu()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", host_cuda.cupy)
+        spec.loader.exec_module(gpu)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hybridsched.apps.lattice.commands.kernels_for", kernels_for)
+        yield
+
+
+@pytest.mark.parametrize("name", FERMIONS)
+def test_domains_with_compressed_links(name):
+    gauge, fermion, matrix = case(name, SHAPE, "xt")
+    options = {"antiperiodic": "xt", "grid": "2x2x2x2", "members": 2, "device": "cpu"}
+    with lattice.Dirac(gauge, fermion, **options) as dirac:
+        reals = 8 * (18 + 12 if name == "staggered" else 12)
+        assert dirac.link_bytes == {"single": 4 * reals, "double": 8 * reals}
+        check_operator(dirac, matrix)
+
+
+def test_links_from_a_single_precision_file_are_whole_in_double():
+    gauge, fermion = case("wilson", SHAPE)[0].astype(np.complex64), FERMIONS["wilson"]
+    with lattice.Dirac(gauge, fermion, device="cpu") as dirac:
+        assert dirac.link_bytes == {"single": 8 * 12 * 4, "double": 8 * 18 * 8}
+        check_operator(dirac, matrix_of(gauge.astype(complex), fermion))
+
+
+def test_shifts_and_the_pion():
+    gauge, fermion, matrix = case("staggered", SHAPE)
+    with lattice.Dirac(gauge, fermion, device="cpu") as dirac:
+        b = noise(dirac.field_shape)
+        for shift, x in zip([2, 1], dirac.solve_shifted(b, [2, 1]).x):
+            assert_close(times(matrix.conj().T @ matrix, x) + shift * x, b, 1e-10)
+        inverse = np.linalg.inv(matrix.toarray()).reshape(*dirac.field_shape, *dirac.field_shape)
+        squares = (abs(inverse[..., 1, 3, 0, 7, :]) ** 2).sum((0, 1, 2, 4, 5))
+        np.testing.assert_allclose(dirac.pion((1, 3, 0, 7)).correlator, squares, 1e-9)
