@@ -15,6 +15,15 @@ from hybridsched.runtime.groups.venues import Venue, find_venue
 from hybridsched.runtime.request import parse_amount, parse_options
 
 _MOST_AXES, _MOST_EXTENT, _MOST_SITES = 8, 2**24, 2**48
+_AMOUNTS = [
+    "sweeps",
+    "sums",
+    "sweep_bytes",
+    "face_bytes",
+    "other_bytes",
+    "kept_bytes",
+    "margin_bytes",
+]
 
 
 def decompose(
@@ -56,7 +65,7 @@ def _checked(stencil: Any) -> Stencil:
     stencil = replace(stencil, shape=_extents(stencil.shape, "the shape"))
     if stencil.sites > _MOST_SITES:
         raise InputError(f"a lattice has at most {_MOST_SITES:,} sites, not {stencil.sites:,}")
-    for name in ("sweep_bytes", "face_bytes", "sweeps", "other_bytes", "sums", "kept_bytes"):
+    for name in _AMOUNTS:
         parse_amount(getattr(stencil, name), name)
     if not stencil.sweep_bytes:
         raise InputError("sweep_bytes must be above 0")

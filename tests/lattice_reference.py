@@ -106,6 +106,23 @@ def free_wilson(shape, mass, antiperiodic="t"):
     return in_space((scalar * np.eye(4) - 1j * slash) / denominator, antiperiodic)
 
 
+def free_wilson_pion(shape, mass):
+    """By elimination along time for each spatial momentum, which keeps small values' digits."""
+    length, total = shape[3], 0
+    ahead = np.roll(np.eye(length), 1, 1)
+    ahead[-1, 0] = -1
+    in_time = sum(np.kron(x, np.eye(4) - s * GAMMAS[3]) for x, s in ((ahead, 1), (ahead.T, -1)))
+    for p in momenta(shape)[:3, ..., 0].reshape(3, -1).T:
+        block = (4 + mass - np.cos(p).sum()) * np.eye(4) + 1j * np.tensordot(
+            np.sin(p), GAMMAS[:3], 1
+        )
+        columns = np.linalg.solve(
+            np.kron(np.eye(length), block) - in_time / 2, np.eye(4 * length, 4)
+        )
+        total = total + (abs(columns) ** 2).reshape(length, -1).sum(1)
+    return 3 * total / np.prod(shape[:3])
+
+
 def free_asqtad(shape, mass, antiperiodic="t"):
     """The propagator from the origin, by site. Every phase η is 1 there."""
     p = momenta(shape, antiperiodic)

@@ -60,6 +60,14 @@ def test_a_slow_network_keeps_the_members_on_one_host_unless_memory_forbids():
     assert on_gpus(replace(LARGE, sweep_bytes=60_000), 4).size == 32
 
 
+def test_margins_count_against_memory():
+    slab = replace(LARGE, shape=(64, 64), depth=2, kept_bytes=1000, margin_bytes=500)
+    assert on_gpus(slab, 1, grid=(1, 8)).nbytes == 64 * 64 * 1000 + 8 * 4 * 64 * 500
+    assert on_gpus(slab, 1, members=8, memory_limit=620_000).members in ((2, 4), (4, 2))
+    with pytest.raises(hs.MemoryLimitError, match="8 members need 616,000 bytes each"):
+        on_gpus(slab, 1, memory_limit=600_000)
+
+
 @settings(max_examples=25)
 @given(
     shape=st.lists(st.sampled_from([1, 2, 3, 6, 64, 240]), min_size=1, max_size=4),

@@ -57,6 +57,8 @@ def test_prices_give_each_devices_cost_and_a_plot_is_drawn(tmp_path, gpu_problem
     for run in record["runs"]:
         expected = per_second[run["device"]] * run["seconds_per_solve"]
         assert run["cost_per_solve"] == pytest.approx(expected) and f"{expected:.3g}" in text
+    assert record["difference"] is None if gpu_problem else record["difference"] < 1e-8
+    assert record["gauge"] == {"random": "2x2x2x4"} and record["solver"]["tolerance"] == 1e-12
     assert ("Not run on the GPU" in text) == bool(gpu_problem)
     assert "pion correlator" in plot.read_text()
 

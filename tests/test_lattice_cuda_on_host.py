@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import host_cuda
+import lattice_reference as reference
 import numpy as np
 import pytest
 from lattice_cases import FERMIONS, assert_close, case, check_operator, matrix_of, noise, times
@@ -51,11 +52,17 @@ def test_links_from_a_single_precision_file_are_whole_in_double():
         check_operator(dirac, matrix_of(gauge.astype(complex), fermion))
 
 
+def test_far_time_slices():
+    with lattice.Dirac(lattice.unit("2x2x2x12"), lattice.Wilson(300), device="cpu") as dirac:
+        expected = reference.free_wilson_pion(dirac.shape, 300)
+        np.testing.assert_allclose(dirac.pion().correlator, expected, 1e-7)
+
+
 def test_shifts_and_the_pion():
     gauge, fermion, matrix = case("staggered", SHAPE)
     with lattice.Dirac(gauge, fermion, device="cpu") as dirac:
         b = noise(dirac.field_shape)
-        for shift, x in zip([2, 1], dirac.solve_shifted(b, [2, 1]).x):
+        for shift, x in zip([2, 1], dirac.solve_shifted(b, [2, 1], precision="mixed").x):
             assert_close(times(matrix.conj().T @ matrix, x) + shift * x, b, 1e-10)
         inverse = np.linalg.inv(matrix.toarray()).reshape(*dirac.field_shape, *dirac.field_shape)
         squares = (abs(inverse[..., 1, 3, 0, 7, :]) ** 2).sum((0, 1, 2, 4, 5))

@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import lattice_reference as reference
 import numpy as np
 import pytest
 from lattice_cases import FERMIONS, assert_close, case, matrix_of, noise, times
@@ -62,7 +63,7 @@ def test_shifted_systems(problem, precision):
 
 def test_shifts_share_one_krylov_space(problem):
     dirac, _, b = problem
-    one, many = (dirac.solve_shifted(b, x, precision="double") for x in ([0.1], [3, 0.1, 1, 0.2]))
+    one, many = (dirac.solve_shifted(b, x) for x in ([0.1], [3, 0.1, 1, 0.2]))
     assert many.iterations <= one.iterations + 2
 
 
@@ -71,8 +72,8 @@ def test_guesses_zeros_and_extreme_scales(problem):
     x = dirac.solve(b, tolerance=1e-12).x
     assert dirac.solve(b, guess=x).iterations == 0
     assert_close(dirac.solve(b, guess=1e3 * b).x, x, 1e-8)
-    for scale in (1e-200, 1e200):
-        assert_close(dirac.solve(scale * b).x / scale, x, 1e-8)
+    for scale in (1e-310, 1e-200, 1e200):
+        assert_close((dirac.solve(scale * b).x.view(float) / scale).view(complex), x, 1e-8)
     for nothing in (dirac.solve(0 * b, guess=x), dirac.solve_shifted(0 * b, [1, 2])):
         assert not nothing.x.any() and nothing.residual == nothing.iterations == 0
 
@@ -95,6 +96,33 @@ def test_a_tolerance_below_rounding_is_given_up_early(problem):
     with pytest.raises(lattice.ConvergenceError, match="rounding allows no less") as caught:
         dirac.solve(b, tolerance=1e-16)
     assert caught.value.solution.iterations < 2000 and caught.value.solution.residual < 1e-13
+
+
+@pytest.mark.parametrize(("mass", "site"), [(1e-3, 0), (1e-6, 1)])
+def test_light_staggered_quarks_get_past_the_rounding_of_the_schur_complement(mass, site, device):
+    gauge, fermion = lattice.random("4x4x2x4", seed=1), lattice.Staggered(mass)
+    with lattice.Dirac(gauge, fermion, device=device) as dirac:
+        b = np.zeros(dirac.field_shape)
+        b[site, 0, 0, 0, 0] = 1
+        solution = dirac.solve(b, tolerance=1e-13)
+    assert residual(matrix_of(gauge, fermion), solution.x, b) <= 1.1e-13
+
+
+@pytest.mark.parametrize(("mass", "tolerance"), [(1, 1e-12), (30, 1e-12), (1, 1e-8)])
+def test_far_time_slices_are_accurate_however_small(mass, tolerance, device):
+    shape, options = (2, 2, 2, 96), {"grid": "1x1x2x3", "members": 2, "device": device}
+    with lattice.Dirac(lattice.unit(shape), lattice.Wilson(mass), **options) as dirac:
+        found = dirac.pion((1, 0, 0, 5), tolerance=tolerance).correlator
+    expected = reference.free_wilson_pion(shape, mass)
+    assert expected.min() < 1e-28
+    np.testing.assert_allclose(found, np.roll(expected, 5), 1e5 * tolerance)
+
+
+def test_running_out_of_memory_is_our_error(monkeypatch):
+    monkeypatch.setattr("hybridsched.apps.lattice.part.Part.new", lambda *_: np.empty(2**57))
+    dirac = lattice.Dirac(lattice.unit("2x2x2x2"), FERMIONS["wilson"], device="cpu")
+    with dirac, pytest.raises(hs.MemoryLimitError, match="ran out of memory"):
+        dirac.pion()
 
 
 def test_cg_takes_over_where_bicgstab_fails(device):
@@ -120,8 +148,10 @@ def test_a_monitor_sees_progress_and_may_stop_a_solve(problem):
     solution = dirac.solve(b, monitor=seen.append)
     counts = [each.iterations for each in seen]
     assert len(counts) > 2 and counts == sorted(counts) and counts[-1] < solution.iterations
+    assert dirac.checkpoint is None
     with pytest.raises(ZeroDivisionError):
-        dirac.solve(b, monitor=lambda _: 1 / 0)
+        dirac.solve(b, monitor=lambda progress: 1 / (progress.iterations != counts[2]))
+    assert residual(matrix, dirac.checkpoint, b) == pytest.approx(seen[2].residual, 1e-6)
     with pytest.raises(hs.InputError, match="a monitor cannot use"):
         dirac.solve(b, monitor=lambda _: dirac.apply(b))
     assert residual(matrix, dirac.solve(b).x, b) <= 1e-10
@@ -176,36 +206,75 @@ def test_every_decomposition_on_workers_gives_the_one_domain_solution(name, clus
                 np.testing.assert_allclose(dirac.pion((1, 2, 3, 6)).correlator, pion, 1e-9)
 
 
-def test_a_solve_goes_on_from_its_checkpoint_when_a_worker_dies(kind, gpu_problem):
+@pytest.fixture(scope="module")
+def mortal(kind, gpu_problem):
+    """Each test that follows costs it a worker."""
     if kind == "gpu" and gpu_problem:
         pytest.skip(gpu_problem)
-    (gauge, fermion, matrix), seen = case("staggered"), []
+    with hs.Cluster(4, 0) if kind == "cpu" else hs.Cluster(0, [0] * 4) as cluster:
+        yield cluster
 
-    def kill_one():
-        pids = cluster.client.run(os.getpid)
-        names = {x["name"]: at for at, x in cluster.client.scheduler_info()["workers"].items()}
-        os.kill(pids[names[dirac.devices[-1]]], signal.SIGKILL)
 
+def kill(cluster, name):
+    pids, workers = cluster.client.run(os.getpid), cluster.client.scheduler_info()["workers"]
+    os.kill(next(pids[at] for at, x in workers.items() if x["name"] == name), signal.SIGKILL)
+
+
+def killing(cluster, dirac, is_time, seen):
     def monitor(progress):
-        if progress.residual < 1e-5 and not any(each.residual < 1e-5 for each in seen):
-            kill_one()
+        if is_time(progress) and not any(map(is_time, seen)):
+            kill(cluster, dirac.devices[-1])
         seen.append(progress)
 
-    options = {"grid": "1x1x2x2", "checkpoint_s": 0, "device": kind}
-    with (
-        hs.Cluster(3, 0) if kind == "cpu" else hs.Cluster(0, [0, 0, 0]) as cluster,
-        lattice.Dirac(gauge, fermion, cluster=cluster, **options) as dirac,
-    ):
-        b = noise(dirac.field_shape)
-        undisturbed, solution = dirac.solve(b), dirac.solve(b, monitor=monitor)
-        assert solution.restarts == 1 and residual(matrix, solution.x, b) <= 1e-10
-        before, after = next(x for x in itertools.pairwise(seen) if x[1].restarts)
-        assert (after.residual, after.iterations) == (before.residual, before.iterations)
-        assert solution.iterations < 1.2 * undisturbed.iterations
+    return monitor
 
-        kill_one()  # while it is idle, which leaves both members to one worker
+
+def test_a_solve_goes_on_from_its_checkpoint_when_a_worker_dies(mortal):
+    (gauge, fermion, matrix), seen = case("staggered"), []
+    with lattice.Dirac(gauge, fermion, grid="1x1x2x2", checkpoint_s=0, cluster=mortal) as dirac:
+        b, monitor = (
+            noise(dirac.field_shape),
+            killing(mortal, dirac, lambda x: x.residual < 1e-5, seen),
+        )
+        undisturbed, solution = dirac.solve(b), dirac.solve(b, monitor=monitor)
+    assert solution.restarts == 1 and residual(matrix, solution.x, b) <= 1e-10
+    before, after = next(x for x in itertools.pairwise(seen) if x[1].restarts)
+    assert after.residual == pytest.approx(before.residual, 1e-6)
+    assert after.iterations == before.iterations
+    assert solution.iterations < 1.2 * undisturbed.iterations
+
+
+def test_shifts_keep_their_krylov_space_when_a_worker_dies(mortal):
+    gauge, fermion, shifts = case("staggered")[0], lattice.Staggered(0.02), [0, 1e-4, 1e-3, 1]
+    with lattice.Dirac(gauge, fermion, grid="1x1x1x2", checkpoint_s=0, cluster=mortal) as dirac:
+        b, monitor = noise(dirac.field_shape), killing(mortal, dirac, lambda _: True, [])
+        undisturbed = dirac.solve_shifted(b, shifts)
+        solution = dirac.solve_shifted(b, shifts, monitor=monitor)
+    assert solution.restarts == 1 and 400 < solution.iterations <= undisturbed.iterations + 4
+    assert_close(solution.x, undisturbed.x, 1e-10)
+
+
+def test_a_death_at_the_start_is_survived_and_that_of_all_leaves_the_checkpoint(
+    mortal, monkeypatch
+):
+    (gauge, fermion, matrix), decompose, seen = case("wilson"), hs.decompose, []
+
+    def with_a_death(*arguments, **keywords):
+        chosen = decompose(*arguments, **keywords)
+        os.kill(min(mortal.client.run(os.getpid).values()), signal.SIGKILL)
+        return chosen
+
+    monkeypatch.setattr(hs, "decompose", with_a_death)
+    monkeypatch.setattr("hybridsched.runtime.groups.group._RESTARTING_S", 0.5)
+    with lattice.Dirac(gauge, fermion, grid="2x1x1x1", checkpoint_s=0, cluster=mortal) as dirac:
+        b = noise(dirac.field_shape)
         assert_close(dirac.apply(b), times(matrix, b))
-        assert len(dirac.devices) == 2 and len(set(dirac.devices)) == 1
-        cluster.close()
-        with pytest.raises(hs.ClusterError, match="closed"):
-            dirac.solve(b)
+
+        def kill_all(progress):
+            seen.append(progress)
+            for pid in mortal.client.run(os.getpid).values() if progress.iterations else ():
+                os.kill(pid, signal.SIGKILL)
+
+        with pytest.raises(hs.ClusterError, match=r"(lost|gone|ended).*could not restart"):
+            dirac.solve(b, monitor=kill_all)
+    assert residual(matrix, dirac.checkpoint, b) == pytest.approx(seen[-1].residual, 1e-6)

@@ -22,7 +22,8 @@ class Stencil:
 
     It makes `sweeps` passes that move `sweep_bytes` each and need the neighbours up to `depth`
     away along each axis, of which `face_bytes` travel. Beside those it moves `other_bytes` and
-    makes `sums` sums over all members. The members keep `kept_bytes`.
+    makes `sums` sums over all members. The members keep `kept_bytes`, and `margin_bytes` for each
+    site of a margin, `depth` thick, on the axes that are cut between them.
 
     `measured_s` maps numbers of sites to the time of a sweep over so many on one device, and then
     stands in for the bandwidth of its memory.
@@ -36,11 +37,18 @@ class Stencil:
     other_bytes: float = 0
     sums: int = 0
     kept_bytes: float = 0
+    margin_bytes: float = 0
     measured_s: Mapping[int, float] | None = None
 
     @property
     def sites(self) -> int:
         return math.prod(self.shape)
+
+
+def total_bytes(stencil: Stencil, members: Sequence[int]) -> float:
+    sides = (n + 2 * stencil.depth * x * (x > 1) for n, x in zip(stencil.shape, members))
+    margin = math.prod(sides) - stencil.sites
+    return stencil.sites * stencil.kept_bytes + margin * stencil.margin_bytes
 
 
 def iteration_s(

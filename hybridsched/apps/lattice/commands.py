@@ -1,7 +1,7 @@
 """What the caller has the members of its group do."""
 
+import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +10,10 @@ import numpy as np
 from hybridsched.apps.lattice.checks import Four
 from hybridsched.apps.lattice.geometry import EVEN, ODD
 from hybridsched.apps.lattice.kernels import Kernels
-from hybridsched.apps.lattice.part import DOUBLE, SINGLE, Part, Problem, on_host
-from hybridsched.apps.lattice.solving import Request, Solve, Steps
+from hybridsched.apps.lattice.part import DOUBLE, SINGLE, Part, Problem
+from hybridsched.apps.lattice.solving import PlainSolve, Request, ShiftedSolve, Solve, Steps
+
+_LEAST_SCALE = 1e-300  # whose inverse is finite
 
 
 class Point(NamedTuple):
@@ -26,15 +28,21 @@ class Applied(NamedTuple):
     seconds: float
 
 
-class Leg(NamedTuple):
-    """Where a solve stands after a stretch of iterations."""
+class Checkpoint(NamedTuple):
+    boxes: np.ndarray
+    """A member's part of each solution."""
+    state: Any
 
-    is_last: bool
+
+class Leg(NamedTuple):
+    """Where a solve stands after a stretch of iterations. The last has no checkpoint."""
+
     residual: float
     iterations: int
     seconds: float
     method: str
-    checkpoint: list[np.ndarray] | None
+    failure: str | None
+    checkpoint: Checkpoint | None
 
 
 @dataclass
@@ -42,7 +50,12 @@ class _Running:
     solve: Solve
     steps: Steps
     scale: float
-    """The source was divided by this, to suit the range of single precision."""
+    """The source was divided by this, so that its norm is in range."""
+
+    def boxes(self, part: Part) -> np.ndarray:
+        boxes = np.stack([part.gathered(x) for x in self.solve.solutions()])
+        boxes *= self.scale
+        return boxes
 
 
 def set_up(member: Any, gauge: np.ndarray, problem: Problem) -> dict[str, int]:
@@ -85,57 +98,56 @@ def hop(member: Any, box: np.ndarray, power: int, precision: str) -> Applied:
 
 def begin(
     member: Any,
-    inputs: tuple[np.ndarray | Point, np.ndarray | None, Sequence[np.ndarray] | None],
+    inputs: tuple[np.ndarray | Point, Checkpoint | None],
     request: Request,
     iterations: int,
 ) -> None:
-    """The inputs are the source, a guess and a checkpoint, which has had so many iterations."""
-    part, (source, guess, checkpoint) = member.state["part"], inputs
+    """The inputs are the source and a checkpoint, which has had so many iterations."""
+    part, (source, saved) = member.state["part"], inputs
     member.state.pop("running", None)
     if isinstance(source, Point):
         b, scale = _point_source(part, source), 1.0
     else:
         b = part.scattered(source)
-        scale = float(member.sum(abs(b).max() / member.size)) or 1.0
+        scale = max(float(member.sum(abs(b).max() / member.size)), _LEAST_SCALE)
         b /= scale
-    xs = None if guess is None else [part.scattered(guess) / scale]
-    if checkpoint is not None:
-        xs = [part.xp.array(each) for each in checkpoint]
-    solve = Solve(part, request, b, xs)
-    solve.counter.done = iterations
-    member.state["running"] = _Running(solve, solve.steps(), scale)
+    if saved is None:
+        xs = [part.new(DOUBLE, 2) for _ in request.shifts or [0]]
+    else:
+        with np.errstate(over="ignore"):  # a guess for a zero source, which the solve drops
+            xs = [part.scattered(each) / scale for each in saved.boxes]
+    if request.shifts:
+        shifted = ShiftedSolve(part, request, b, xs, iterations)
+        running = _Running(shifted, shifted.steps(saved and saved.state, saved is None), scale)
+    else:
+        plain = PlainSolve(part, request, b, xs, iterations)
+        running = _Running(plain, plain.steps(), scale)
+    member.state["running"] = running
 
 
-def advance(member: Any, seconds: float, saves: bool) -> Leg:
+def advance(member: Any, seconds: float) -> Leg:
     """Iterates for about so long. The solver keeps its directions, so a pause costs it nothing."""
     part, running = member.state["part"], member.state["running"]
     solve, is_last, start_s = running.solve, False, _together(part)
     with np.errstate(all="ignore"):  # the solvers look for breakdowns themselves
         try:
-            residual = next(running.steps)
+            norm = next(running.steps)
             while not member.sum(time.perf_counter() - start_s >= seconds):
-                residual = next(running.steps)
+                norm = next(running.steps)
         except StopIteration as end:
-            is_last, residual = True, end.value
-    spent_s = time.perf_counter() - start_s
-    checkpoint = [on_host(x) for x in solve.xs] if saves and not is_last else None
-    return Leg(is_last, residual, solve.counter.done, spent_s, solve.method, checkpoint)
+            is_last, norm = True, end.value
+        spent_s, residual = time.perf_counter() - start_s, math.sqrt(norm / (solve.norm or 1))
+        checkpoint = None if is_last else Checkpoint(running.boxes(part), solve.state())
+    return Leg(residual, solve.counter.done, spent_s, solve.method, solve.failure, checkpoint)
 
 
 def solutions(member: Any) -> np.ndarray:
-    part, running = member.state["part"], member.state.pop("running")
-    boxes = np.stack([part.gathered(x) for x in running.solve.xs])
-    boxes *= running.scale
-    return boxes
+    return member.state.pop("running").boxes(member.state["part"])
 
 
 def squares_by_time(member: Any) -> np.ndarray:
-    """This member's share of the sum of |x|² on each time slice, for a point source."""
-    part, (x,) = member.state["part"], member.state.pop("running").solve.xs
-    rows, length = part.by_site(x), part.problem.cut.shape[3]
-    squares = on_host((rows.real**2 + rows.imag**2).sum(2))
-    pairs = zip(part.sites, squares)
-    return np.sum([np.bincount(s.coordinates[3], w[: len(s.places)], length) for s, w in pairs], 0)
+    """Of the solution for a point source."""
+    return member.state["part"].squares_by_time(*member.state.pop("running").solve.solutions())
 
 
 def _point_source(part: Part, point: Point) -> Any:

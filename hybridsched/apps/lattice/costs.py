@@ -10,8 +10,9 @@ from hybridsched.apps.lattice.fermions import Fermion, Staggered, Wilson
 from hybridsched.errors import InputError
 
 _COMPLEX_BYTES, _CLOVER_COMPONENTS = 8, 36
-# The peaks for one site, with both precisions' links, what they are built from, and a solve.
-_WILSON_BYTES, _CLOVER_BYTES, _STAGGERED_BYTES = 4200, 6000, 7500
+# The peak of a site, with both precisions' links, what they are built from and a solve; and that
+# of a site in the margin, which only the building needs.
+_WILSON_BYTES, _CLOVER_BYTES, _STAGGERED_BYTES = (4200, 600), (6000, 1500), (7500, 2100)
 
 
 def stencil(
@@ -43,7 +44,8 @@ def stencil(
         sweeps=sweeps,
         other_bytes=passes * vector + sweeps * clover,
         sums=sums,
-        kept_bytes=kept,
+        kept_bytes=kept[0],
+        margin_bytes=kept[1],
         measured_s=measured_s,
     )
 

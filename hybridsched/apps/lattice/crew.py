@@ -1,37 +1,33 @@
 """The group that holds an operator, and its restarts from a checkpoint."""
 
+import itertools
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 import hybridsched as hs
 from hybridsched.apps.lattice import commands
+from hybridsched.apps.lattice.commands import Checkpoint
 from hybridsched.apps.lattice.part import Problem
 from hybridsched.apps.lattice.results import Progress
 from hybridsched.apps.lattice.solving import Request
-from hybridsched.errors import ClusterError, InputError
+from hybridsched.errors import ClusterError, HybridschedError, InputError, MemoryLimitError
 
 Result = TypeVar("Result")
 _MOST_RESTARTS = 5  # without a new checkpoint in between
-
-
-@dataclass
-class _Checkpoint:
-    xs: Sequence[Any]
-    """Each member's solutions, as it stores them."""
-    iterations: int = 0
-    seconds: float = 0.0
-    restarts: int = 0
+_NOTICE_S = 0.2  # for the scheduler to notice that a worker has died
 
 
 class Crew:
     def __init__(
-        self, group: "hs.Group", gauge: np.ndarray, problem: Problem, is_mortal: bool
+        self, start: Callable[[], "hs.Group"], gauge: np.ndarray, problem: Problem
     ) -> None:
-        self.group, self.problem, self._gauge, self._is_mortal = group, problem, gauge, is_mortal
+        self.group, self.problem, self._gauge = _started(start), problem, gauge
         self.link_bytes: dict[str, int] = {}
+        self.checkpoints: Sequence[Checkpoint] = ()
+        """Each member's, of a solve that is under way or was cut short."""
         self._is_set_up = self._is_closed = False
         self._losses = 0
         self.surviving(lambda: None)
@@ -44,18 +40,21 @@ class Crew:
         """Does the work again, with new members, for as long as losses leave hope."""
         if self._is_closed:
             raise InputError("the Dirac operator is closed")
-        self._losses = 0
+        self._losses, loss = 0, "its members had ended"
         while True:
             if self.group.closed:
-                self._is_set_up = False
-                self.group.restart()
+                self._restart(loss)
             try:
                 self._set_up()
                 return work()
+            except MemoryError as error:
+                if isinstance(error, HybridschedError):
+                    raise
+                raise MemoryLimitError(f"the lattice ran out of memory: {error}") from error
             except ClusterError as error:
                 if not self.group.closed:  # it is the monitor's own
                     raise
-                self._losses += 1
+                self._losses, loss = self._losses + 1, str(error)
                 if self._losses > _MOST_RESTARTS:
                     raise ClusterError(f"after {_MOST_RESTARTS} restarts: {error}") from error
 
@@ -68,9 +67,8 @@ class Crew:
         cut, first = self.problem.cut, boxes[0]
         if cut.size == 1:
             return first
-        whole = np.empty(
-            (*first.shape[:leading], *cut.shape, *first.shape[leading + 4 :]), first.dtype
-        )
+        shape = *first.shape[:leading], *cut.shape, *first.shape[leading + 4 :]
+        whole = np.empty(shape, first.dtype)
         for rank, box in enumerate(boxes):
             whole[(*[slice(None)] * leading, *cut.slices(rank))] = box
         return whole
@@ -79,35 +77,42 @@ class Crew:
         self,
         request: Request,
         sources: Sequence[Any],
-        guesses: Sequence[Any],
+        guesses: Sequence[np.ndarray] | None,
         collect: Callable[[Any], Any],
         checkpoint_s: float,
         monitor: Callable[[Progress], object] | None,
-    ) -> tuple[Progress, list[Any]]:
-        """Gives what each member `collect`s of its solution."""
-        saved = _Checkpoint([None] * len(sources), restarts=-1)
+    ) -> tuple[Progress, str | None, list[Any]]:
+        """Also gives why it failed, and what each member `collect`s of its solution."""
+        self.checkpoints = [Checkpoint(each[None], None) for each in guesses or ()]
+        iterations, seconds, restarts = 0, 0.0, -1
 
-        def attempt() -> tuple[Progress, list[Any]]:
-            saved.restarts += 1
-            inputs = list(zip(sources, guesses, saved.xs))
-            self.group.run(commands.begin, request, saved.iterations, each=inputs)
+        def attempt() -> tuple[Progress, str | None, list[Any]]:
+            nonlocal iterations, seconds, restarts
+            restarts += 1
+            inputs = list(itertools.zip_longest(sources, self.checkpoints))
+            self.group.run(commands.begin, request, iterations, each=inputs)
             while True:
-                legs = self.group.run(commands.advance, checkpoint_s, self._is_mortal)
-                leg = legs[0]
-                seconds = saved.seconds + leg.seconds
-                progress = Progress(
-                    leg.residual, leg.iterations, seconds, leg.method, saved.restarts
-                )
-                if leg.is_last:
-                    return progress, self.group.run(collect)
-                if leg.iterations > saved.iterations:
+                legs = self.group.run(commands.advance, checkpoint_s)
+                leg, seconds = legs[0], seconds + legs[0].seconds
+                progress = Progress(leg.residual, leg.iterations, seconds, leg.method, restarts)
+                if leg.checkpoint is None:
+                    return progress, leg.failure, self.group.run(collect)
+                if leg.iterations > iterations:
                     self._losses = 0
-                saved.iterations, saved.seconds = progress.iterations, progress.seconds
-                saved.xs = [each.checkpoint for each in legs]
+                iterations, self.checkpoints = leg.iterations, [each.checkpoint for each in legs]
                 if monitor:
                     monitor(progress)
 
-        return self.surviving(attempt)
+        outcome = self.surviving(attempt)
+        self.checkpoints = ()
+        return outcome
+
+    def _restart(self, loss: str) -> None:
+        self._is_set_up = False
+        try:
+            self.group.restart()
+        except HybridschedError as error:
+            raise ClusterError(f"{loss}, and the group could not restart: {error}") from error
 
     def _set_up(self) -> None:
         if self._is_set_up:
@@ -117,3 +122,12 @@ class Crew:
         sizes = self.group.run(commands.set_up, problem, each=boxes)
         self.link_bytes = {name: max(each[name] for each in sizes) for name in sizes[0]}
         self._is_set_up = True
+
+
+def _started(start: Callable[[], "hs.Group"]) -> "hs.Group":
+    for _ in range(_MOST_RESTARTS):
+        try:
+            return start()
+        except ClusterError:
+            time.sleep(_NOTICE_S)
+    return start()

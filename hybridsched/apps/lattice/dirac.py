@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import numpy as np
@@ -27,7 +27,7 @@ from hybridsched.apps.lattice.gauge import as_gauge
 from hybridsched.apps.lattice.geometry import Cut
 from hybridsched.apps.lattice.part import Problem
 from hybridsched.apps.lattice.results import ConvergenceError, Pion, Progress, Solution
-from hybridsched.apps.lattice.solving import Request
+from hybridsched.apps.lattice.solving import BREAKDOWN, ROUNDING, SPENT, Request
 from hybridsched.errors import InputError
 
 Monitor = Callable[[Progress], object]
@@ -35,14 +35,19 @@ Monitor = Callable[[Progress], object]
 # So that a ghost's key fits 64 bits, and a table's entries 32.
 _MOST_DOMAINS, _MOST_SITES_PER_MEMBER = 2**16, 2**27
 _MOST_SHIFTS, _LARGEST_SHIFT = 256, 1e12
+_ADVICE = {
+    SPENT: "raise the iterations or the mass",
+    ROUNDING: "rounding allows no less, so raise the tolerance",
+    BREAKDOWN: "the operator may be singular, so change the mass",
+}
 
 
 class Dirac:
     """The operator of a `fermion` on a gauge field, resident in a group until it is closed.
 
     `antiperiodic` names the axes that are. The cost model chooses the kind of device, the `grid`
-    of domains and the number of `members` that hold them, unless they are given. On a `cluster`,
-    a solve keeps a checkpoint every `checkpoint_s`, and goes on from it if a worker is lost.
+    of domains and the number of `members` that hold them, unless they are given. A solve keeps
+    a checkpoint every `checkpoint_s`, and goes on from it if a `cluster` loses a worker.
     """
 
     def __init__(
@@ -71,12 +76,12 @@ class Dirac:
             raise InputError(
                 f"a member holds at most {_MOST_SITES_PER_MEMBER:,} sites, not {sites:,}"
             )
-        nbytes = load.sites * load.kept_bytes
-        group = hs.Group(chosen.size, device=chosen.device, name="lattice", nbytes=nbytes, **place)
+        place |= {"device": chosen.device, "name": "lattice", "nbytes": chosen.nbytes}
         problem = Problem(fermion, Cut(self.shape, chosen.grid, chosen.members), signs)
-        self._crew = Crew(group, gauge.copy(), problem, is_mortal=bool(cluster))
+        self._crew = Crew(lambda: hs.Group(chosen.size, **place), gauge.copy(), problem)
         self._lock = threading.Lock()
         self._user: int | None = None
+        self._has_shifts = False
 
     @property
     def field_shape(self) -> tuple[int, ...]:
@@ -92,6 +97,14 @@ class Dirac:
     def link_bytes(self) -> dict[str, int]:
         """What a site's hops read of links, in "single" and in "double" precision."""
         return dict(self._crew.link_bytes)
+
+    @property
+    def checkpoint(self) -> np.ndarray | None:
+        """The last one's x, of a solve that is under way or was cut short; also after `close`."""
+        if not (saved := self._crew.checkpoints):
+            return None
+        xs = self._crew.joined([each.boxes for each in saved], leading=1).copy()
+        return xs if self._has_shifts else xs[0]
 
     def apply(self, field: Any, *, dagger: bool = False) -> np.ndarray:
         """The operator, or its adjoint, times a field."""
@@ -110,6 +123,7 @@ class Dirac:
         `report` is called with the seconds that the members took, without moving the fields.
         """
         precision = as_choice(precision, "precision", ("double", "single"))
+        _check_callable(report, "report")
         results = self._each(commands.hop, field, as_count(power, "power"), precision)
         if report:
             report(max(each.seconds for each in results))
@@ -140,7 +154,7 @@ class Dirac:
         shifts: Iterable[float],
         *,
         tolerance: float = 1e-10,
-        precision: str = "mixed",
+        precision: str = "double",
         max_iterations: int = 20_000,
         monitor: Monitor | None = None,
     ) -> Solution:
@@ -160,17 +174,16 @@ class Dirac:
     ) -> Pion:
         """Solve for a point source of each spin and colour. No field leaves the members.
 
-        Far time slices are small, hence the lower tolerance. `monitor` is also called at the end
+        Each time slice is made accurate, however small it is. `monitor` is also called at the end
         of each solve.
         """
-        request = as_request(tolerance, method, precision, max_iterations)
+        request = replace(as_request(tolerance, method, precision, max_iterations), by_slices=True)
         site, correlator, solves = as_site(site, self.shape), np.zeros(self.shape[3]), []
         for component in range(math.prod(self.fermion.site_shape)):
             sources = [commands.Point(site, component)] * self.decomposition.size
-            progress, shares = self._solve(
-                request, sources, None, commands.squares_by_time, monitor
-            )
-            _check_converged(request, progress, None)
+            outcome = self._solve(request, sources, None, commands.squares_by_time, monitor)
+            progress, failure, shares = outcome
+            _check_converged(request, progress, failure, None)
             correlator += np.sum(shares, 0)
             solves.append(progress)
             if monitor:
@@ -203,19 +216,22 @@ class Dirac:
 
     def _solve(
         self, request: Request, sources: Any, guesses: Any, collect: Any, monitor: Monitor | None
-    ) -> tuple[Progress, list[Any]]:
-        if not (monitor is None or callable(monitor)):
-            raise InputError(f"monitor must be callable, not {monitor!r:.80}")
-        arguments = sources, guesses or [None] * len(sources), collect, self._checkpoint_s, monitor
-        return self._alone(self._crew.solve, request, *arguments)
+    ) -> tuple[Progress, str | None, list[Any]]:
+        def solve() -> Any:
+            self._has_shifts = bool(request.shifts)
+            return self._crew.solve(request, sources, guesses, collect, self._checkpoint_s, monitor)
+
+        _check_callable(monitor, "monitor")
+        return self._alone(solve)
 
     def _solution(
         self, request: Request, sources: Any, guesses: Any, monitor: Monitor | None
     ) -> Solution:
-        progress, boxes = self._solve(request, sources, guesses, commands.solutions, monitor)
+        outcome = self._solve(request, sources, guesses, commands.solutions, monitor)
+        progress, failure, boxes = outcome
         xs = self._crew.joined(boxes, leading=1)
         solution = Solution(**asdict(progress), x=xs if request.shifts else xs[0])
-        _check_converged(request, progress, solution)
+        _check_converged(request, progress, failure, solution)
         return solution
 
     def _alone(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -287,14 +303,22 @@ def _as_shifts(shifts: Any) -> tuple[float, ...]:
     return tuple(as_number(each, "a shift", 0, _LARGEST_SHIFT) for each in listed)
 
 
-def _check_converged(request: Request, progress: Progress, solution: Solution | None) -> None:
-    if progress.residual <= request.tolerance:
+def _check_callable(value: Any, name: str) -> None:
+    if not (value is None or callable(value)):
+        raise InputError(f"{name} must be callable, not {value!r:.80}")
+
+
+def _check_converged(
+    request: Request, progress: Progress, failure: str | None, solution: Solution | None
+) -> None:
+    if failure is None:
         return
-    advice = "rounding allows no less, so raise the tolerance"
-    if progress.iterations >= request.max_iterations or not progress.residual < 1e-3:
-        advice = "raise the iterations or the mass" + ", or use cg" * (progress.method != "cg")
+    advice = _ADVICE[failure] + ", or use cg" * (failure != ROUNDING and progress.method != "cg")
+    state = f"above the tolerance {request.tolerance:g}"
+    if progress.residual <= request.tolerance:
+        state = "but the far time slices are not yet accurate"
     raise ConvergenceError(
         f"{progress.method} did not converge: after {progress.iterations:,} iterations the "
-        f"residual is {progress.residual:.3g}, above the tolerance {request.tolerance:g}; {advice}",
+        f"residual is {progress.residual:.3g}, {state}; {advice}",
         solution,
     )

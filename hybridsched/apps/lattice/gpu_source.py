@@ -89,5 +89,6 @@ def _statement(statement: Statement, sizes: Mapping[str, int]) -> str:
 
 
 def _text(macros: Mapping[str, object], name: str) -> str:
-    sources = (files(__package__).joinpath(x).read_text("utf-8") for x in ("pairs.cu", name))
+    """In ASCII, since CuPy writes it to a file in the locale's encoding."""
+    sources = (files(__package__).joinpath(x).read_text("ascii") for x in ("pairs.cu", name))
     return "".join([*(f"#define {key} {value}\n" for key, value in macros.items()), *sources])

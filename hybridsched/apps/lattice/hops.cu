@@ -39,8 +39,8 @@ INLINE void load_link(pair (&link)[3][3], const pair* links, int face, int entry
 
 #if WILSON
 
-// With γ = [[0, B], [B†, 0]], (1 + sγ) of an upper part u and a lower part l is h = u + s B l
-// above and s B† h below. Each row of B has one element, a power of i.
+// With gamma = [[0, B], [B', 0]], where B' is the adjoint, (1 + s gamma) of an upper part u and a
+// lower part l is h = u + s B l above and s B' h below. Each row of B has just a power of i.
 INLINE int corner(int face, int spin) { return (CORNERS >> (4 * (face / 2 * 2 + spin))) & 15; }
 INLINE int corner_column(int face, int spin) { return corner(face, spin) >> 2; }
 INLINE int corner_power(int face, int spin) { return corner(face, spin) & 3; }

@@ -1,21 +1,19 @@
-"""CG, BiCGStab and multi-shift CG. Norms are squared, and all members see the same bits of them.
+"""CG and BiCGStab. Norms are squared, and all members see the same bits of them.
 
 Each solver is a generator. It yields its residual's norm whenever the solution, which is in
 double precision, is up to date, and goes on for as long as it is asked.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from hybridsched.apps.lattice.part import DOUBLE, SINGLE
 from hybridsched.apps.lattice.systems import System
 
 _DROP = 1e-4  # of the norm from its peak, at which single precision is corrected
-_MOST_UNCHECKED = 200
+MOST_UNCHECKED = 200
 # Between BiCGStab's residual and its shadow. Near the critical mass, starting again below these
 # took the fewest iterations.
 _LEAST_COSINES = {SINGLE: 1e-7, DOUBLE: 1e-9}
@@ -55,7 +53,7 @@ class _Refinement:
         """Counts an iteration."""
         counter, self._peak = self._counter, max(self._peak, norm)
         counter.done, self._iterated = counter.done + 1, norm
-        is_late = counter.is_spent or counter.done - self._checked_at >= _MOST_UNCHECKED
+        is_late = counter.is_spent or counter.done - self._checked_at >= MOST_UNCHECKED
         return is_late or not max(self._goal, self._drop * self._peak) < norm < math.inf
 
     def update(self) -> float:
@@ -133,41 +131,3 @@ def bicgstab(
                 break
             beta = rho / before * alpha / omega
             do("p = r + b*p - c*v", p=p, r=r, v=v, b=beta, c=beta * omega)
-
-
-def multishift(
-    system: System,
-    xs: Sequence[Any],
-    b: Any,
-    shifts: Sequence[float],
-    goal: float,
-    dtype: Any,
-    counter: Counter,
-) -> Iterator[float]:
-    """From zero, for the system plus each shift, of which the least is 0. It ends at the goal.
-
-    All residuals are multiples of one, so none can be corrected, and the norms are iterated ones.
-    """
-    do, r, p, q = system.do, system.new(dtype), system.new(dtype), system.new(dtype)
-    (norm,) = do("r = b; p = b; r.r", r=r, p=p, b=b)
-    directions = {i: p.copy() for i in range(len(xs))}
-    sigma, zeta, earlier = np.array(shifts), np.ones(len(xs)), np.ones(len(xs))
-    last_alpha, beta = 1.0, 0.0
-    while goal < norm < math.inf and not counter.is_spent:
-        system.apply(q, p)
-        alpha, before = norm / do("p.q", p=p, q=q)[0].real, norm
-        (norm,) = do("r -= a*q; r.r", r=r, q=q, a=alpha)
-        if not math.isfinite(norm):
-            return
-        # Each shift's residual is ζ times the unshifted one, and ζ obeys the same recurrence.
-        ratio = 1 / (1 + sigma * alpha + alpha * beta / last_alpha * (1 - zeta / earlier))
-        earlier, zeta, last_alpha, beta = zeta, zeta * ratio, alpha, norm / before
-        for i, own in list(directions.items()):
-            numbers = {"a": alpha * ratio[i], "z": zeta[i], "b": beta * ratio[i] ** 2}
-            do("x += a*p; p = z*r + b*p", x=xs[i], p=own, r=r, **numbers)
-            if zeta[i] ** 2 * norm <= goal:
-                del directions[i]
-        do("p = r + b*p", p=p, r=r, b=beta)
-        counter.done += 1
-        if counter.done % _MOST_UNCHECKED == 0:
-            yield norm

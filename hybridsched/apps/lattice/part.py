@@ -124,13 +124,29 @@ class Part:
         """In the caller's order, on the host."""
         xp, box = self.xp, self.problem.cut.box
         values = xp.empty((math.prod(box), self.components), field.dtype)
-        for sites, rows in zip(self.sites, self.by_site(field)):
+        for sites, rows in zip(self.sites, self._by_site(field)):
             values[xp.asarray(sites.places)] = rows[: len(sites.places)]
         if isinstance(self.fermion, Wilson):
             values = values.take(xp.asarray(np.argsort(_CHIRAL_ORDER)), 1)
         return on_host(values).reshape(*box, *self.fermion.site_shape)
 
-    def by_site(self, field: Any) -> Any:
+    def squares_by_time(self, field: Any) -> np.ndarray:
+        """This member's share of the sum of |field|² on each time slice."""
+        tiles = field.reshape(-1, self.components, self.kernels.tile)
+        squares = on_host((tiles.real**2 + tiles.imag**2).sum(1)).reshape(2, -1)
+        total = np.zeros(self.problem.cut.shape[3])
+        for sites, each in zip(self.sites, squares):
+            total += np.bincount(sites.coordinates[3], each[: len(sites.places)], len(total))
+        return total
+
+    def scale_by_time(self, field: Any, factors: np.ndarray) -> None:
+        by_site, tile = np.zeros((2, self.room)), self.kernels.tile
+        for sites, each in zip(self.sites, by_site):
+            each[: len(sites.places)] = factors[sites.coordinates[3]]
+        tiles = field.reshape(-1, self.components, tile)
+        tiles *= self.xp.asarray(by_site.reshape(-1, 1, tile))
+
+    def _by_site(self, field: Any) -> Any:
         """By parity, site and component."""
         tiles = field.reshape(-1, self.components, self.kernels.tile)
         return tiles.swapaxes(1, 2).reshape(2, self.room, self.components)

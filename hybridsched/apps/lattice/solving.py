@@ -5,20 +5,31 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from hybridsched.apps.lattice import krylov
 from hybridsched.apps.lattice.fermions import Staggered
 from hybridsched.apps.lattice.geometry import EVEN, ODD
+from hybridsched.apps.lattice.multishift import Multishift
 from hybridsched.apps.lattice.part import DOUBLE, SINGLE, Part
 from hybridsched.apps.lattice.systems import Normal, Schur, System
 
-_SINGLE_REACH = 1e-12  # the squared relative residual that single precision gets to by itself
-_MARGIN = 0.8  # of the squared goal, for the rounding that follows the last iteration
+SPENT, ROUNDING, BREAKDOWN = "spent", "rounding", "breakdown"
+"""Why a solve may end above its tolerance."""
+
+# Norms are squared, and so are the three ratios of them here.
+_SINGLE_REACH = 1e-12  # that single precision gets to by itself
+_NEAR_ROUNDING = 1e-16
+_MARGIN = 0.8  # of the goal, for the rounding that follows the last iteration
+_SCHUR_REACH = 2e-14  # over the diagonal: the residual that the Schur complement's rounding allows
 _MOST_DRIFTS = 8  # without a gain
-_PATIENCE = 500  # iterations without a gain, after which "auto" leaves BiCGStab for CG
+_PATIENCE = 500  # iterations without a gain
+_SLICE_SLACK, _LOOSEST_SLICE = 1e4, 1e-2  # a time slice's own tolerance, from that of the whole
+_LEAST_NORM = 1e-270  # of a slice, near where its residual's underflows
 
 Solver = Callable[..., Iterator[float]]
 Steps = Generator[float, None, float]
-"""Yields the relative residual wherever a checkpoint may be taken, and returns the last."""
+"""Yields a residual's norm wherever a checkpoint may be taken, and returns the last."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,8 @@ class Request:
     precision: str
     max_iterations: int
     shifts: tuple[float, ...] | None = None
+    by_slices: bool = False
+    """Whether each time slice must be accurate, however small it is."""
 
     @property
     def dtype(self) -> Any:
@@ -35,83 +48,162 @@ class Request:
 
 
 class Solve:
-    """`xs` are the solutions for the source `b`, on both parities. Any value is a sound start."""
+    """Improves `xs`, which like the source `b` have both parities. Any value is a sound start."""
 
-    def __init__(self, part: Part, request: Request, b: Any, xs: list[Any] | None) -> None:
-        self.counter, self.method = krylov.Counter(request.max_iterations), request.method
-        self._part, self._request, self._b, self._is_fresh = part, request, b, xs is None
-        self.xs = xs or [part.new(DOUBLE, 2) for _ in request.shifts or [0]]
-        (self._norm,) = part.do("b.b", b=b)
-        self._goal = _MARGIN * request.tolerance**2 * self._norm
+    def __init__(self, part: Part, request: Request, b: Any, xs: list[Any], done: int) -> None:
+        self.counter, self.method = krylov.Counter(request.max_iterations, done), request.method
+        self.failure: str | None = None
+        (self.norm,) = part.do("b.b", b=b)
+        self._part, self._request, self._b, self._xs = part, request, b, xs
+        self._goal = request.tolerance**2 * self.norm
+        if not self.norm:
+            for x in xs:
+                x.fill(0)
 
     def steps(self) -> Steps:
-        shifts = self._request.shifts
+        raise NotImplementedError
+
+    def solutions(self) -> list[Any]:
+        """As they stand. All members must ask together."""
+        return self._xs
+
+    def state(self) -> Any:
+        """On the host: what else a restart needs, so as not to lose ground."""
+        return None
+
+    def _converge(
+        self, solver: Solver, system: System, x: Any, b: Any, goal: float, is_tentative: bool
+    ) -> Steps:
+        """Where single precision's rounding allows no gain, double takes over."""
+        counter, best = self.counter, math.inf
+        start = best_at = counter.done
+        for dtype in dict.fromkeys((self._request.dtype, DOUBLE)):
+            drifts = counter.drifts
+            for norm in solver(system, x, b, _MARGIN * goal, dtype, counter):
+                if norm < best / 2:
+                    best, best_at, drifts = norm, counter.done, counter.drifts
+                idle = counter.done - best_at
+                is_stalled = best < _NEAR_ROUNDING * self.norm and idle > best_at - start
+                is_late = idle > _PATIENCE and (is_tentative or is_stalled)
+                if is_late or counter.is_spent or not _MARGIN * goal < norm < math.inf:
+                    return norm
+                if counter.drifts - drifts > _MOST_DRIFTS:
+                    break
+                yield norm
+        return norm
+
+    def _fail(self, norm: float) -> None:
+        is_near = norm < math.sqrt(_NEAR_ROUNDING) * self.norm
+        self.failure = SPENT if self.counter.is_spent else ROUNDING if is_near else BREAKDOWN
+
+
+class PlainSolve(Solve):
+    """In rounds, each of which corrects x by a solve of the Schur complement for its residual.
+
+    One round mostly does. More get past that complement's rounding, and reach far time slices.
+    """
+
+    def __init__(self, part: Part, request: Request, b: Any, xs: list[Any], done: int) -> None:
+        super().__init__(part, request, b, xs, done)
+        self._schur, self._r, self._step = Schur(part), part.new(DOUBLE, 2), part.new(DOUBLE, 2)
+        self._scale = 0.0
+        """Of the round that is under way, whose source has the norm of b."""
         if self.method == "auto":
-            self.method = (
-                "cg" if shifts or isinstance(self._part.fermion, Staggered) else "bicgstab"
-            )
-        if not self._norm:
-            for x in self.xs:
-                x.fill(0)
-            return 0.0
-        return (yield from self._shifted(shifts) if shifts else self._plain())
+            self.method = "cg" if self._schur.is_definite else "bicgstab"
 
-    def _plain(self) -> Steps:
-        part, schur, (x,) = self._part, Schur(self._part), self.xs
-        even, source = part.halves(x)[EVEN], schur.source(self._b)
-        is_tentative = self._request.method == "auto" and self.method == "bicgstab"
-        solver = krylov.cg if self.method == "cg" else krylov.bicgstab
-        patience = _PATIENCE if is_tentative else math.inf
-        residual = yield from self._converge(solver, schur, even, source, patience)
-        if is_tentative and not (residual <= self._request.tolerance or self.counter.is_spent):
+    def steps(self) -> Steps:
+        part, (x,), r, before = self._part, self._xs, self._r, math.inf
+        while True:
+            part.apply(r, x)
+            (norm,) = part.do("r = b - r; r.r", r=r, b=self._b)
+            if norm > self._goal or math.isnan(norm):
+                wanted, share = norm, self._goal / norm
+            elif self._request.by_slices and (wanted := self._keep_rough_slices(x, r, norm)):
+                share = min(self._request.tolerance, _LOOSEST_SLICE**2) ** 2
+            else:
+                return norm
+            if self.counter.is_spent or not wanted < before / 2:
+                self._fail(norm)
+                return norm
+            before, self._scale = wanted, math.sqrt(wanted / self.norm)
+            part.do("r = a*r; step = 0", r=r, step=self._step, a=1 / self._scale)
+            for within in self._round(share):
+                yield norm if norm <= self._goal else within * self._scale**2
+            self._add_step(x)
+            self._scale = 0.0
+
+    def solutions(self) -> list[Any]:
+        if not self._scale:
+            return self._xs
+        self._add_step(x := self._xs[0].copy())
+        return [x]
+
+    def _round(self, share: float) -> Iterator[float]:
+        schur, even = self._schur, self._part.halves(self._step)[EVEN]
+        reach = _SCHUR_REACH / min(abs(self._part.fermion.diagonal), 1.0)
+        source, goal = schur.source(self._r), max(share, reach**2) * self.norm
+        if self.method == "bicgstab":
+            is_tentative = self._request.method == "auto"
+            solving = self._converge(krylov.bicgstab, schur, even, source, goal, is_tentative)
+            norm = yield from solving
+            is_done = norm <= max(goal, _NEAR_ROUNDING * self.norm) or self.counter.is_spent
+            if is_done or not is_tentative:
+                return
             self.method = "cg"
-            if not residual < 1:
+            if not norm < self.norm:
                 even.fill(0)
-            yield from self._converge(krylov.cg, schur, even, source)
-        schur.complete(x, self._b)
-        product = part.new(DOUBLE, 2)
-        part.apply(product, x)
-        return self._relative(part.do("y -= b; y.y", y=product, b=self._b)[0])
+        yield from self._converge(krylov.cg, schur, even, source, goal, False)
 
-    def _shifted(self, shifts: tuple[float, ...]) -> Steps:
-        """One Krylov space takes all as far as its precision allows, and CG then finishes each."""
-        part, parities, b, xs = self._part, [EVEN, ODD], self._b, self.xs
-        if isinstance(part.fermion, Staggered):
+    def _add_step(self, x: Any) -> None:
+        self._schur.complete(self._step, self._r)
+        self._part.do("x += a*step", x=x, step=self._step, a=self._scale)
+
+    def _keep_rough_slices(self, x: Any, r: Any, norm: float) -> float:
+        """Zeroes the residual where it is small beside x, and gives the norm of the rest.
+
+        Otherwise the rounding near the source would hide all that is 1e-16 of it.
+        """
+        part, tolerance = self._part, min(_SLICE_SLACK * self._request.tolerance, _LOOSEST_SLICE)
+        sizes = part.member.sum(part.squares_by_time(x))
+        # A symmetry can make one slice vanish between two that do not.
+        sizes = np.maximum(sizes, np.minimum(np.roll(sizes, 1), np.roll(sizes, -1)))
+        bounds = (tolerance * max(abs(part.fermion.diagonal), 1.0)) ** 2
+        bounds *= np.maximum(sizes, _LEAST_NORM)
+        if norm <= bounds.min():
+            return 0.0
+        errors = part.member.sum(part.squares_by_time(r))
+        part.scale_by_time(r, is_rough := errors > bounds / 100)
+        return float(errors[is_rough].sum()) if (errors > bounds).any() else 0.0
+
+
+class ShiftedSolve(Solve):
+    """One Krylov space takes all shifts as far as its precision allows, and CG finishes each."""
+
+    _shared: Multishift | None = None
+
+    def steps(self, saved: Any = None, is_fresh: bool = True) -> Steps:
+        part, parities, b, xs = self._part, [EVEN, ODD], self._b, self._xs
+        shifts, dtype, counter = self._request.shifts or (), self._request.dtype, self.counter
+        if isinstance(part.fermion, Staggered) and self.norm:
             parities = [x for x in parities if part.do("b.b", b=part.halves(b)[x])[0]]
         if len(parities) == 1:
             b, *xs = (part.halves(each)[parities[0]] for each in (b, *xs))
-        system, dtype = Normal(part, parities), self._request.dtype
-        if self._is_fresh:
+        system = Normal(part, parities)
+        if is_fresh or saved:
             system.shift = min(shifts)
             above = [each - system.shift for each in shifts]
-            goal = max(self._goal, _SINGLE_REACH * self._norm * (dtype == SINGLE))
-            norms = krylov.multishift(system, xs, b, above, goal, dtype, self.counter)
-            yield from map(self._relative, norms)
-        residuals = []
+            goal = max(_MARGIN * self._goal, _SINGLE_REACH * self.norm * (dtype == SINGLE))
+            self._shared = Multishift(system, b, above, dtype, saved)
+            yield from self._shared.steps(xs, goal, counter)
+            self._shared = None
+        norms, is_spent = [], is_fresh and counter.is_spent
         for system.shift, x in zip(shifts, xs):
-            residuals.append((yield from self._converge(krylov.cg, system, x, b)))
-        return max(residuals, key=lambda each: math.inf if math.isnan(each) else each)
+            counter.most = counter.done + self._request.max_iterations * (not is_spent)
+            norms.append((yield from self._converge(krylov.cg, system, x, b, self._goal, False)))
+            if not norms[-1] <= self._goal:
+                self._fail(norms[-1])
+                is_spent = is_spent or counter.is_spent
+        return float(np.max(norms))
 
-    def _converge(
-        self, solver: Solver, system: System, x: Any, b: Any, patience: float = math.inf
-    ) -> Steps:
-        """It gives up after so many iterations without a gain, or where rounding allows none.
-
-        If that is the rounding of single precision, double takes over.
-        """
-        counter, best, best_at = self.counter, math.inf, self.counter.done
-        for dtype in dict.fromkeys((self._request.dtype, DOUBLE)):
-            drifts = counter.drifts
-            for norm in solver(system, x, b, self._goal, dtype, counter):
-                if norm < best / 2:
-                    best, best_at, drifts = norm, counter.done, counter.drifts
-                is_late = counter.is_spent or counter.done - best_at > patience
-                if is_late or not self._goal < norm < math.inf:
-                    return self._relative(norm)
-                if counter.drifts - drifts > _MOST_DRIFTS:
-                    break
-                yield self._relative(norm)
-        return self._relative(norm)
-
-    def _relative(self, norm: float) -> float:
-        return math.sqrt(norm / self._norm)
+    def state(self) -> Any:
+        return self._shared and self._shared.state()

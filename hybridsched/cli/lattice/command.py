@@ -98,7 +98,9 @@ def lattice(
         cluster = requested_cluster(stack, device, scheduler, cpu_workers, gpus)
         place = {"memory_limit": memory_limit, "cluster": cluster}
         outcome = runs.solve(case, settings, ("cpu", "gpu") if is_both else (device,), place)
-    record = showing.record_of(case, outcome, prices)
+    made = {**sizes, "file": file and str(file), "strength": strength, "seed": seed}
+    origin = {name: value for name, value in made.items() if value is not None}
+    record = showing.record_of(case, outcome, prices, {"gauge": origin, "solver": settings})
     if json:
         output.print_json(record)
     else:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hybridsched.apps import lattice
 from hybridsched.apps.lattice.checks import written
 from hybridsched.cli.lattice.runs import Case, Outcome, Run
@@ -18,8 +20,8 @@ RESULT_VERSION = 1
 Record = Mapping[str, Any]
 
 
-def record_of(case: Case, outcome: Outcome, prices: Mapping[str, float]) -> Record:
-    fermion, first = case.fermion, outcome.runs[0].pion.correlator
+def record_of(case: Case, outcome: Outcome, prices: Mapping[str, float], given: Record) -> Record:
+    fermion, (first, last) = case.fermion, (outcome.runs[i].pion.correlator for i in (0, -1))
     return {
         "format_version": RESULT_VERSION,
         "correlator": first.tolist(),
@@ -28,7 +30,9 @@ def record_of(case: Case, outcome: Outcome, prices: Mapping[str, float]) -> Reco
         "fermion": {"kind": type(fermion).__name__.lower(), **dataclasses.asdict(fermion)},
         "antiperiodic": case.antiperiodic,
         "source": case.source,
+        **given,
         "runs": [_run_record(each, prices) for each in outcome.runs],
+        "difference": _difference(first, last) if len(outcome.runs) > 1 else None,
         "skipped": outcome.skipped,
     }
 
@@ -49,6 +53,8 @@ def show(record: Record) -> None:
         for run in record["runs"]
     ]
     print(f"\n{table((*head, 'time per solve', 'cost per solve'), rows)}")
+    if record["difference"] is not None:
+        print(f"The two correlators differ by up to {record['difference']:.1e} of a slice's value")
     for device, why in record["skipped"].items():
         print(f"Not run on the {device.upper()}: {why}")
 
@@ -87,6 +93,12 @@ def _run_record(run: Run, prices: Mapping[str, float]) -> Record:
         "cost_per_solve": None if price is None else price * seconds / 3600,
         "solves": [dataclasses.asdict(each) for each in solves],
     }
+
+
+def _difference(one: np.ndarray, other: np.ndarray) -> float:
+    """A slice that a symmetry makes vanish is measured against its neighbours."""
+    sizes = np.maximum(one, np.minimum(np.roll(one, 1), np.roll(one, -1)))
+    return float((abs(one - other) / np.maximum(sizes, np.finfo(float).tiny)).max())
 
 
 def _title(record: Record) -> str:

@@ -1,11 +1,12 @@
 """Chooses how a lattice is cut over a group's members. It does no I/O."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hybridsched.cost.profile import Device
-from hybridsched.cost.stencils import Stencil, iteration_s
+from hybridsched.cost.stencils import Stencil, iteration_s, total_bytes
 from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.units import format_seconds
 from hybridsched.runtime.groups.seating import Load, choose_seats
@@ -23,6 +24,8 @@ class Decomposition:
     device: str
     predicted_s: float
     """For an iteration."""
+    nbytes: float
+    """What all members keep."""
     rejected: Mapping[str, str]
     """Why the other kind of device lost."""
     simulated: bool = False
@@ -68,18 +71,23 @@ def _quickest(
     if size and size not in by_size:
         what = f"{'grid' if grid else 'lattice'} {'x'.join(map(str, grid or stencil.shape))}"
         raise InputError(f"the {what} cannot be divided evenly among {size} members")
-    found: list[Decomposition] = []
+    found, refusals = list[Decomposition](), list[MemoryLimitError]()
     for count in sorted(by_size, reverse=True)[: 1 if size or grid else None]:
+        needs = {members: total_bytes(stencil, members) for members in by_size[count]}
         try:
-            seats = choose_seats(devices, count, load_of(stencil), busy).seats
-        except MemoryLimitError:
-            if found:
-                break
-            raise
+            seats = choose_seats(devices, count, Load(0, min(needs.values())), busy).seats
+        except MemoryLimitError as error:
+            refusals.append(error)
+            continue
         places = [each.device for each in seats]
-        for members in by_size[count]:
-            seconds = iteration_s(stencil, grid or members, members, places)
-            found.append(Decomposition(grid or members, members, places[0].kind, seconds, {}))
+        sharing = Counter(each.name for each in places)
+        room_bytes = min(each.memory_bytes / sharing[each.name] for each in places)
+        for members, nbytes in needs.items():
+            if nbytes / count <= room_bytes or nbytes == min(needs.values()):
+                seconds = iteration_s(stencil, cut := grid or members, members, places)
+                found.append(Decomposition(cut, members, places[0].kind, seconds, nbytes, {}))
+    if not found:
+        raise refusals[0]
     # Among equals the first axes are cut, whose faces are contiguous in C order.
     return min(found, key=lambda each: (float(f"{each.predicted_s:.9g}"), each.members[::-1]))
 
