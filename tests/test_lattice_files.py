@@ -277,11 +277,11 @@ def test_lime_records_are_read_loosely(path, data):
 @pytest.mark.parametrize(
     ("record", "template", "mean"),
     [
-        ("xlf-info", "\n plaquette = {:e}\n trajectory nr = 7\n", gauge.plaquette),
-        ("xlf-info", "<xlf-info><plaquette>{:.12f}</plaquette></xlf-info>", gauge.plaquette),
-        ("grid-format", "<FieldMetaData><plaquette>{:g}</plaquette>", gauge.plaquette),
+        ("xlf-info", "\n plaquette = {:e}\n trajectory nr = 7\n", plaquette),
+        ("xlf-info", "<xlf-info><plaquette>{:.12f}</plaquette></xlf-info>", plaquette),
+        ("grid-format", "<FieldMetaData><plaquette>{:g}</plaquette>", plaquette),
         ("grid-format", "<FieldMetaData><link_trace>{:g}</link_trace>", link_trace),
-        ("scidac-record-xml", "<usqcdInfo><plaq> {:e}</plaq><info>a < b</info>", gauge.plaquette),
+        ("scidac-record-xml", "<usqcdInfo><plaq> {:e}</plaq><info>a < b</info>", plaquette),
         ("scidac-record-xml", "<usqcdInfo><plaq>missing</plaq><linktr>{:e}</linktr>", link_trace),
     ],
 )
