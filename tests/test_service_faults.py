@@ -9,6 +9,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
@@ -119,6 +120,34 @@ def test_a_task_that_kills_every_worker_fails_only_its_job(tmp_path):
         assert others
         for job in others:
             assert_close(job.result(60), a @ a)
+
+
+class SlowDeaths(WorkerPlugin):
+    """Five times, the worker hangs in its first task and then dies. A file counts them."""
+
+    def __init__(self, tally):
+        self.tally = tally
+
+    def transition(self, key, start, finish, **_):
+        if finish == "executing" and len(deaths := self.tally.read_text() + "x") <= 5:
+            self.tally.write_text(deaths)
+            time.sleep(1.5 if len(deaths) in (1, 5) else 0.3)
+            os._exit(1)
+
+
+def test_a_worker_that_an_ended_job_has_doomed_is_not_the_next_jobs_fault(tmp_path):
+    a, tally = random(50, 50), tmp_path / "deaths"
+    tally.touch()
+    with serving(tmp_path, *ONE_CPU, in_server=0) as service:
+        with Client(service.scheduler) as client:
+            client.register_plugin(SlowDeaths(tally))
+        connection = service.connect()
+        first = connection.submit("ab,bc->ac", a, a)
+        until(tally.read_text)  # so that it is the older, and has its fifth attempt first
+        second = connection.submit("ab,bc->ac", a, a)
+        until(lambda: len(tally.read_text()) == 5, 60)
+        first.cancel()
+        assert_close(second.result(60), a @ a)
 
 
 def test_a_job_that_has_killed_the_server_too_often_fails(tmp_path):

@@ -30,6 +30,9 @@ class Running(Protocol):
     def is_suspect(self) -> bool:
         """Whether one of its tasks may be what kills workers."""
 
+    def excuse(self) -> None:
+        """Its next loss of a worker may be another job's doing."""
+
     def advance(self) -> None: ...
 
     def meet(self, everyone: Sequence[Member]) -> None: ...
@@ -68,6 +71,9 @@ class Conductor:
                 self._thread.start()
 
     def remove(self, job: Running) -> None:
+        if job in self._suspects and job.in_flight:  # what it leaves behind may yet kill a worker
+            for other in self._suspects.keys() - {job}:
+                other.excuse()
         self._suspects.pop(job, None)
         (jobs := self._ranks.get(job.rank, {})).pop(job, None)
         if not jobs:

@@ -149,6 +149,9 @@ class Dispatcher:
         tidy()
         return record
 
+    def excuse(self) -> None:
+        self._driver.spare_attempts = 1
+
     def advance(self) -> None:
         if self._driver.router.is_done:  # an earlier run saved every task
             self._conclude()

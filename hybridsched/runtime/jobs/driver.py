@@ -106,6 +106,7 @@ class Driver:
         self._events: list[Event] = []
         self.suspects: set[int] = set()
         """The tasks that are at their last attempt."""
+        self.spare_attempts = 0
         self._journal = journal
         self.restored = frozenset(journal.finished(schedule.graph) if journal else ())
         if journal and self.restored:
@@ -239,7 +240,7 @@ class Driver:
         self._failures[number] += 1
         if self._failures[number] >= _MOST_FAILURES:
             self.suspects.add(number)
-        if self._failures[number] > _MOST_FAILURES:
+        if self._failures[number] > _MOST_FAILURES + self.spare_attempts:
             raise ClusterError(f"task {number} failed {self._failures[number]} times: {why}")
 
     def _ticket(self, sent: _Sent) -> Ticket:
