@@ -65,6 +65,19 @@ def done(job):
     return [task for task in job.report().tasks if task.actual_s is not None]
 
 
+def job_of_many_tasks(connection, seconds):
+    """So many that some still wait when others are done, and so few that each has its own node.
+
+    Their number follows the workers' calibration, which may have met a busy machine.
+    """
+    job = connection.submit(*long_work(seconds)[0], name=NAME, memory_limit="100MB")
+    until(lambda: job.report().tasks, 60)
+    if 20 <= (count := len(job.report().tasks)) <= 80:
+        return job
+    job.cancel()
+    return job_of_many_tasks(connection, seconds * 40 / count)
+
+
 @contextlib.contextmanager
 def halted(service):
     """So that a running job stays as it is, however slow the browser."""
@@ -94,7 +107,7 @@ class TestWithoutTokens:
 
     def test_every_page_shows_a_running_job(self, browser, service, request):
         browser.open(f"{service.url}/devices")
-        job = service.connect().submit(*long_work(35)[0], name=NAME, memory_limit="100MB")
+        job = job_of_many_tasks(service.connect(), 35)
         request.addfinalizer(job.cancel)
         until(lambda: job.progress and {x.device for x in done(job)} == {*DEVICES}, 120)
         until(lambda: max(browser.drawn("utilisation", "busy"), default=0) > 0.05)
