@@ -207,8 +207,12 @@ class Connection:
         if (sent := self._calls.get(key)) is not None:
             sent.hear(share)
 
+    @property
+    def _is_open(self) -> bool:
+        return not self._closed and self.client.status == "running"
+
     def _check_open(self) -> None:
-        if self._closed or self.client.status != "running":
+        if not self._is_open:
             raise ClusterError(f"the connection to {self.address} is closed")
 
     def _everyone(self) -> list[roster.Member]:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from hybridsched.cost.profile import Device
 from hybridsched.cost.stencils import Stencil, iteration_s, total_bytes
 from hybridsched.errors import InputError, MemoryLimitError
-from hybridsched.model.units import format_seconds
-from hybridsched.runtime.groups.seating import Load, choose_seats
+from hybridsched.runtime.groups.seating import Load, choose_kind, choose_seats
 from hybridsched.runtime.groups.venues import Venue
 
 Grid = tuple[int, ...]
@@ -43,19 +42,12 @@ def choose_cut(
     stencil: Stencil, venue: Venue, grid: Grid | None, size: int | None
 ) -> Decomposition:
     """The quickest. A given grid is spread over as many devices as it can be."""
-    best, refusals = dict[str, Decomposition](), dict[str, MemoryLimitError]()
-    for kind in dict.fromkeys(each.kind for each in venue.devices):
-        alike = [each for each in venue.devices if each.kind == kind]
-        try:
-            best[kind] = _quickest(stencil, alike, venue.busy, grid, size)
-        except MemoryLimitError as error:
-            refusals[kind] = error
-    if not best:
-        raise MemoryLimitError("; ".join(map(str, refusals.values())))
-    winner, *others = sorted(best.values(), key=lambda each: each.predicted_s)
-    slower = {x.device: f"an iteration would take {format_seconds(x.predicted_s)}" for x in others}
-    too_small = {kind: str(error) for kind, error in refusals.items()}
-    return replace(winner, rejected={**venue.absent, **slower, **too_small})
+    winner, rejected = choose_kind(
+        venue.devices,
+        lambda alike: _quickest(stencil, alike, venue.busy, grid, size),
+        lambda cut: cut.predicted_s,
+    )
+    return replace(winner, rejected={**venue.absent, **rejected})
 
 
 def _quickest(

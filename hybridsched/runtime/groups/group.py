@@ -13,7 +13,7 @@ from hybridsched.runtime.groups.in_process import InProcess
 from hybridsched.runtime.groups.post import COMMAND, REPLY, Ended
 from hybridsched.runtime.groups.seating import Load
 from hybridsched.runtime.groups.serving import frames_of_any
-from hybridsched.runtime.groups.venues import find_venue, is_reachable
+from hybridsched.runtime.groups.venues import find_venue
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.request import parse_amount, parse_options
 
@@ -114,7 +114,7 @@ class Group:
             try:
                 return self._start(self.size)
             except (ClusterError, DeviceError, MemoryLimitError):
-                if not is_reachable(self._cluster) or time.monotonic() > end_s:
+                if not (self._cluster and self._cluster._is_open) or time.monotonic() > end_s:
                     raise
             time.sleep(_RETRY_S)
 

@@ -1,8 +1,8 @@
 """Chooses the devices of a group's members. It does no I/O."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.cost.profile import Device
 from hybridsched.errors import MemoryLimitError
 from hybridsched.model.units import format_seconds
+
+Plan = TypeVar("Plan")
 
 _LAUNCHES = 8  # of an iteration: a product, its borders, and a few operations on vectors
 
@@ -44,20 +46,36 @@ def choose_seats(
 
     `busy` settles between equal devices.
     """
-    plans, refusals = dict[str, list[Seat]](), dict[str, MemoryLimitError]()
+    seats, rejected = choose_kind(
+        devices,
+        lambda alike: _deal(alike, size or len(alike), load, busy),
+        lambda seats: max(each.predicted_s for each in seats),
+        prefers_gpus=not any(load),
+    )
+    return Seating(seats, rejected)
+
+
+def choose_kind(
+    devices: Sequence[Device],
+    plan_for: Callable[[list[Device]], Plan],
+    iteration_s: Callable[[Plan], float],
+    prefers_gpus: bool = False,
+) -> tuple[Plan, dict[str, str]]:
+    """The plan for the quicker kind of device that has room, and why the other lost."""
+    plans, refusals = dict[str, Plan](), dict[str, MemoryLimitError]()
     for kind in ("gpu", "cpu"):
         if alike := [each for each in devices if each.kind == kind]:
             try:
-                plans[kind] = _deal(alike, size or len(alike), load, busy)
+                plans[kind] = plan_for(alike)
             except MemoryLimitError as error:
                 refusals[kind] = error
     if not plans:
         raise MemoryLimitError("; ".join(map(str, refusals.values())))
-    seconds = {kind: max(each.predicted_s for each in seats) for kind, seats in plans.items()}
-    best = min(seconds, key=seconds.__getitem__) if any(load) else next(iter(plans))
+    seconds = {kind: iteration_s(plan) for kind, plan in plans.items()}
+    best = next(iter(plans)) if prefers_gpus else min(seconds, key=seconds.__getitem__)
     rejected = {x: f"an iteration would take {format_seconds(s)}" for x, s in seconds.items()}
     del rejected[best]
-    return Seating(plans[best], rejected | {kind: str(why) for kind, why in refusals.items()})
+    return plans[best], rejected | {kind: str(why) for kind, why in refusals.items()}
 
 
 def _deal(

@@ -35,11 +35,6 @@ def find_venue(cluster: Any, load: Load, options: Options) -> Venue:
     return _here(load, options) if cluster is None or cluster is False else _on(cluster, options)
 
 
-def is_reachable(cluster: Any) -> bool:
-    """Whether it is a cluster whose workers may yet change."""
-    return bool(cluster) and not cluster._closed and cluster.client.status == "running"
-
-
 def _here(load: Load, options: Options) -> Venue:
     is_small = load.multiply_adds <= _TRIVIAL.multiply_adds and load.nbytes <= _TRIVIAL.nbytes
     if is_small and (options.device == "cpu" or (options.device == "auto" and any(load))):
