@@ -38,11 +38,10 @@ def jitted(function: Callable[..., Any], **options: Any) -> Any:
     """By Numba, without the GIL, and kept on disk if it finds a folder that it can write."""
     import numba
 
+    from hybridsched.model.compiled import cached
+
     options |= {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:
-        return numba.njit(function, **options)
+    return cached(lambda cache: numba.njit(function, cache=cache, **options))
 
 
 def on_threads(function: Callable[[int, int], object], count: int, threads: int) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,7 +24,7 @@ from hybridsched.cli.options import (
     Protocol,
     Scheduler,
     check_one_place,
-    embedded,
+    opened_cluster,
 )
 from hybridsched.errors import InputError
 from hybridsched.formats import NetworkFile
@@ -78,11 +79,9 @@ def run(
     if in_process:
         result, report, events = _run_here(network, options, sink, timeline is not None)
     else:
-        with (
-            hs.connect(scheduler) if scheduler else embedded(device, cpu_workers, gpus, protocol)
-        ) as cluster:
+        with ExitStack() as stack:
+            cluster = opened_cluster(stack, device, scheduler, cpu_workers, gpus, protocol)
             link = cluster.dashboard_link
-            output.note(f"dashboard: {link}")
             result, report, events = _run_job(cluster, network.arguments(), options, sink)
     if out is not None and sink is None:
         results.save(out, result)

@@ -46,10 +46,22 @@ def check_one_place(
 def requested_cluster(
     stack: ExitStack, device: str, scheduler: str | None, cpu_workers: int | None, gpus: int | None
 ) -> Any:
-    """For the commands that stay in this process unless asked. It closes with the stack."""
+    """For the commands that stay in this process unless asked."""
     if not scheduler and cpu_workers is None and gpus is None:
         return None
-    cluster = hs.connect(scheduler) if scheduler else embedded(device, cpu_workers, gpus)
+    return opened_cluster(stack, device, scheduler, cpu_workers, gpus)
+
+
+def opened_cluster(
+    stack: ExitStack,
+    device: str,
+    scheduler: str | None,
+    cpu_workers: int | None,
+    gpus: int | None,
+    protocol: str | None = None,
+) -> Any:
+    """A running one, or else an embedded one. It closes with the stack."""
+    cluster = hs.connect(scheduler) if scheduler else embedded(device, cpu_workers, gpus, protocol)
     stack.enter_context(cluster)
     output.note(f"dashboard: {cluster.dashboard_link}")
     return cluster

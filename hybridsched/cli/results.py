@@ -33,12 +33,15 @@ def check_writable(path: Path, option: str = "--out") -> None:
         raise InputError(f"{option} {path}: the folder {path.parent} cannot be written")
 
 
-def check_file(path: Path | None, option: str, suffixes: tuple[str, ...]) -> None:
-    if path is None:
-        return
+def check_suffix(path: Path, option: str, suffixes: tuple[str, ...]) -> None:
     if path.suffix.lower() not in suffixes:
         raise InputError(f"{option} {path} must end in {' or '.join(suffixes)}")
-    check_writable(path, option)
+
+
+def check_file(path: Path | None, option: str, suffixes: tuple[str, ...]) -> None:
+    if path is not None:
+        check_suffix(path, option, suffixes)
+        check_writable(path, option)
 
 
 def file_of(out: Path) -> Path:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from hybridsched.cli import output
-from hybridsched.cli.mps.plots import check_installed
+from hybridsched.cli import figures, output
 from hybridsched.cli.options import (
     CpuWorkers,
     Device,
@@ -24,7 +23,6 @@ from hybridsched.cli.options import (
 )
 from hybridsched.cli.results import check_file
 from hybridsched.errors import InputError
-from hybridsched.formats.files import replacing
 from hybridsched.formats.writing import write_npz
 from hybridsched.runtime.report import Report, table
 from hybridsched.runtime.request import parse_options
@@ -98,9 +96,9 @@ def tomography(
 
 def _check_paths(out: Path | None, plot: Path | None) -> None:
     check_file(out, "--out", (".npz",))
-    check_file(plot, "--plot", (".png", ".pdf", ".svg"))
+    check_file(plot, "--plot", figures.SUFFIXES)
     if plot:
-        check_installed()
+        figures.check_installed()
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -186,5 +184,4 @@ def _draw(result: "Reconstruction", path: Path) -> None:
     axes.set(xlabel="x, arcsec", ylabel="y, arcsec")
     axes.set_aspect("equal", "datalim")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    with replacing(path) as stream:
-        figure.savefig(stream, format=path.suffix[1:].lower(), dpi=150)
+    figures.save(figure, path)

@@ -2,11 +2,10 @@
 
 import contextlib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-import hybridsched as hs
 from hybridsched.cli import output
 from hybridsched.cli.options import (
     CpuWorkers,
@@ -18,7 +17,7 @@ from hybridsched.cli.options import (
     Protocol,
     Scheduler,
     check_one_place,
-    embedded,
+    opened_cluster,
 )
 from hybridsched.runtime.report import Report
 from hybridsched.runtime.request import parse_options
@@ -46,11 +45,7 @@ def triples(
     check_one_place(in_process, scheduler, *workers)
     reports: list[Report] = []
     with opened(file) as arrays, contextlib.ExitStack() as stack:
-        cluster: Any = None
-        if not in_process:
-            cluster = hs.connect(scheduler) if scheduler else embedded(device, *workers)
-            stack.enter_context(cluster)
-            output.note(f"dashboard: {cluster.dashboard_link}")
+        cluster = None if in_process else opened_cluster(stack, device, scheduler, *workers)
         link = cluster and cluster.dashboard_link
         e_t = energy(
             **arrays,

@@ -1,4 +1,4 @@
-"""Numba, as all our compiled loops use it. Only block-sparse work imports this."""
+"""Numba, as all our compiled loops use it. Only work that needs them imports this."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}, "_nrt":
 
 def compiled(function: Function) -> Function:
     """Compiled at the first call, and kept on disk if Numba finds a folder that it can write."""
-    return _cached(lambda cache: numba.njit(function, cache=cache, nogil=True, **_OPTIONS))
+    return cached(lambda cache: numba.njit(function, cache=cache, nogil=True, **_OPTIONS))
 
 
 def inner(function: Function) -> Function:
@@ -25,10 +25,11 @@ def inner(function: Function) -> Function:
 def c_function(function: Callable[..., None], element: Any) -> Any:
     """A C function of one pointer to this dtype."""
     signature = numba.void(numba.types.CPointer(numba.from_dtype(element)))
-    return _cached(lambda cache: numba.cfunc(signature, cache=cache, **_OPTIONS)(function))
+    return cached(lambda cache: numba.cfunc(signature, cache=cache, **_OPTIONS)(function))
 
 
-def _cached(build: Callable[[bool], Any]) -> Any:
+def cached(build: Callable[[bool], Any]) -> Any:
+    """`build` is told whether to keep its work on disk, which needs a folder to write."""
     try:
         return build(True)
     except RuntimeError:

@@ -36,12 +36,6 @@ def as_number(value: Any, name: str, least: float, most: float) -> float:
     return float(value)
 
 
-def as_count(value: Any, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not (isinstance(value, numbers.Integral) and int(value) >= least):
-        raise InputError(f"{name} must be an integer from {least}, not {value!r:.80}")
-    return int(value)
-
-
 def as_choice(value: Any, name: str, choices: Sequence[str]) -> str:
     if not (isinstance(value, str) and value in choices):
         raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r:.80}")

@@ -9,14 +9,20 @@ from typing import Any, Self
 import numpy as np
 
 import hybridsched as hs
+from hybridsched.apps.checks import whole
 from hybridsched.apps.lattice import commands
+from hybridsched.apps.lattice.arguments import (
+    as_boundaries,
+    as_request,
+    as_shifts,
+    as_site,
+    check_callable,
+    check_lattice,
+)
 from hybridsched.apps.lattice.checks import (
-    AXES,
     Four,
     as_choice,
     as_complex,
-    as_count,
-    as_four,
     as_number,
     written,
 )
@@ -32,9 +38,7 @@ from hybridsched.errors import InputError
 
 Monitor = Callable[[Progress], object]
 
-# So that a ghost's key fits 64 bits, and a table's entries 32.
-_MOST_DOMAINS, _MOST_SITES_PER_MEMBER = 2**16, 2**27
-_MOST_SHIFTS, _LARGEST_SHIFT = 256, 1e12
+_MOST_SITES_PER_MEMBER = 2**27  # so that a table's entries fit 32 bits
 _ADVICE = {
     SPENT: "raise the iterations or the mass",
     ROUNDING: "rounding allows no less, so raise the tolerance",
@@ -123,8 +127,8 @@ class Dirac:
         `report` is called with the seconds that the members took, without moving the fields.
         """
         precision = as_choice(precision, "precision", ("double", "single"))
-        _check_callable(report, "report")
-        results = self._each(commands.hop, field, as_count(power, "power"), precision)
+        check_callable(report, "report")
+        results = self._each(commands.hop, field, whole(power, "power", 0), precision)
         if report:
             report(max(each.seconds for each in results))
         return self._crew.joined([each.field for each in results])
@@ -159,7 +163,7 @@ class Dirac:
         monitor: Monitor | None = None,
     ) -> Solution:
         """Solve (M†M + shift) x = source by multi-shift CG. The first axis of x is the shift."""
-        request = as_request(tolerance, "cg", precision, max_iterations, _as_shifts(shifts))
+        request = as_request(tolerance, "cg", precision, max_iterations, as_shifts(shifts))
         return self._solution(request, self._boxes(source, "the source"), None, monitor)
 
     def pion(
@@ -172,7 +176,7 @@ class Dirac:
         max_iterations: int = 20_000,
         monitor: Monitor | None = None,
     ) -> Pion:
-        """Solve for a point source of each spin and colour. No field leaves the members.
+        """Solve for a point source of each spin and colour.
 
         Each time slice is made accurate, however small it is. `monitor` is also called at the end
         of each solve.
@@ -221,7 +225,7 @@ class Dirac:
             self._has_shifts = bool(request.shifts)
             return self._crew.solve(request, sources, guesses, collect, self._checkpoint_s, monitor)
 
-        _check_callable(monitor, "monitor")
+        check_callable(monitor, "monitor")
         return self._alone(solve)
 
     def _solution(
@@ -244,68 +248,6 @@ class Dirac:
                 return function(*arguments)
             finally:
                 self._user = None
-
-
-def check_lattice(shape: Four, grid: Any) -> Four | None:
-    """Gives the grid."""
-    for axis, extent in zip(AXES, shape):
-        if extent % 2:
-            raise InputError(
-                f"the lattice {written(shape)} has an odd extent in {axis}, but even-odd "
-                "preconditioning needs all four to be even"
-            )
-    if grid is None:
-        return None
-    grid = as_four(grid, "the grid")
-    for axis, extent, count in zip(AXES, shape, grid):
-        if extent % count:
-            raise InputError(
-                f"the grid {written(grid)} does not divide the lattice {written(shape)}: "
-                f"{extent} sites in {axis} make no {count} equal domains"
-            )
-    if math.prod(grid) > _MOST_DOMAINS:
-        raise InputError(f"a grid has at most {_MOST_DOMAINS:,} domains, not {math.prod(grid):,}")
-    return grid
-
-
-def as_boundaries(antiperiodic: Any) -> tuple[bool, ...]:
-    if not (isinstance(antiperiodic, str) and set(antiperiodic.lower()) <= set(AXES)):
-        raise InputError(
-            f"antiperiodic must name axes, as 't', 'xyzt' or '' do, not be {antiperiodic!r:.80}"
-        )
-    return tuple(axis in antiperiodic.lower() for axis in AXES)
-
-
-def as_site(value: Any, shape: Four) -> Four:
-    site = as_four(value, "the source's site", 0)
-    if any(x >= n for x, n in zip(site, shape)):
-        raise InputError(f"the source's site {site} is outside the lattice {written(shape)}")
-    return site
-
-
-def as_request(
-    tolerance: Any, method: Any, precision: Any, max_iterations: Any, shifts: Any = None
-) -> Request:
-    return Request(
-        as_number(tolerance, "tolerance", 1e-16, 1),
-        as_choice(method, "method", ("auto", "cg", "bicgstab")),
-        as_choice(precision, "precision", ("mixed", "double")),
-        as_count(max_iterations, "max_iterations"),
-        shifts,
-    )
-
-
-def _as_shifts(shifts: Any) -> tuple[float, ...]:
-    is_listed = isinstance(shifts, Iterable) and getattr(shifts, "ndim", 1) == 1
-    listed = [each for each, _ in zip(shifts, range(_MOST_SHIFTS + 1))] if is_listed else []
-    if not 0 < len(listed) <= _MOST_SHIFTS:
-        raise InputError(f"shifts must list 1 to {_MOST_SHIFTS} numbers, not be {shifts!r:.80}")
-    return tuple(as_number(each, "a shift", 0, _LARGEST_SHIFT) for each in listed)
-
-
-def _check_callable(value: Any, name: str) -> None:
-    if not (value is None or callable(value)):
-        raise InputError(f"{name} must be callable, not {value!r:.80}")
 
 
 def _check_converged(

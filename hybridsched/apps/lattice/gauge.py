@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import psutil
 
+from hybridsched.apps.checks import whole
 from hybridsched.apps.lattice import paths
-from hybridsched.apps.lattice.checks import as_complex, as_count, as_four, as_number, written
+from hybridsched.apps.lattice.checks import as_complex, as_four, as_number, written
 from hybridsched.errors import InputError, MemoryLimitError
 
 _LINKS = (4, 3, 3)
@@ -68,7 +69,7 @@ def _empty(shape: Any) -> np.ndarray:
 
 
 def _generator(seed: int | None) -> np.random.Generator:
-    return np.random.default_rng(None if seed is None else as_count(seed, "seed"))
+    return np.random.default_rng(None if seed is None else whole(seed, "seed", 0))
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

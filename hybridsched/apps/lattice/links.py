@@ -1,6 +1,5 @@
 """The matrix of each hop of a member's sites, from its box of the gauge field."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,8 @@ class Picker:
     def at(self, field: Any, sites: Sites) -> Any:
         """Padded with zeros."""
         out = self._xp.zeros((self._room, *field.shape[4:]), field.dtype)
-        out[: len(sites.places)] = _flat(field).take(self._places(sites, 0, 0), 0)
+        by_site = field.reshape(-1, *field.shape[4:])
+        out[: len(sites.places)] = by_site.take(self._places(sites, 0, 0), 0)
         return out
 
     def hops(
@@ -49,7 +49,3 @@ class Picker:
         local = sites.coordinates - self._corner[:, None]
         local[axis] += distance
         return self._xp.asarray(np.ravel_multi_index(tuple(local), self._shape, "wrap"))
-
-
-def _flat(field: Any) -> Any:
-    return field.reshape(math.prod(field.shape[:4]), *field.shape[4:])

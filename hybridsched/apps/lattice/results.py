@@ -31,6 +31,11 @@ class Pion:
     solves: tuple[Progress, ...]
 
 
+def slice_sizes(squares: np.ndarray) -> np.ndarray:
+    """To measure errors against. A slice that a symmetry makes vanish takes its neighbours'."""
+    return np.maximum(squares, np.minimum(np.roll(squares, 1), np.roll(squares, -1)))
+
+
 class ConvergenceError(HybridschedError):
     """A solve ended above its tolerance. `solution` is as far as it got."""
 

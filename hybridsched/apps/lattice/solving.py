@@ -12,6 +12,7 @@ from hybridsched.apps.lattice.fermions import Staggered
 from hybridsched.apps.lattice.geometry import EVEN, ODD
 from hybridsched.apps.lattice.multishift import Multishift
 from hybridsched.apps.lattice.part import DOUBLE, SINGLE, Part
+from hybridsched.apps.lattice.results import slice_sizes
 from hybridsched.apps.lattice.systems import Normal, Schur, System
 
 SPENT, ROUNDING, BREAKDOWN = "spent", "rounding", "breakdown"
@@ -59,9 +60,6 @@ class Solve:
         if not self.norm:
             for x in xs:
                 x.fill(0)
-
-    def steps(self) -> Steps:
-        raise NotImplementedError
 
     def solutions(self) -> list[Any]:
         """As they stand. All members must ask together."""
@@ -164,9 +162,7 @@ class PlainSolve(Solve):
         Otherwise the rounding near the source would hide all that is 1e-16 of it.
         """
         part, tolerance = self._part, min(_SLICE_SLACK * self._request.tolerance, _LOOSEST_SLICE)
-        sizes = part.member.sum(part.squares_by_time(x))
-        # A symmetry can make one slice vanish between two that do not.
-        sizes = np.maximum(sizes, np.minimum(np.roll(sizes, 1), np.roll(sizes, -1)))
+        sizes = slice_sizes(part.member.sum(part.squares_by_time(x)))
         bounds = (tolerance * max(abs(part.fermion.diagonal), 1.0)) ** 2
         bounds *= np.maximum(sizes, _LEAST_NORM)
         if norm <= bounds.min():

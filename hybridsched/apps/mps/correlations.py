@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import hybridsched as hs
+from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.observables import (
     BATCH_BYTES,
     Limit,
@@ -15,7 +16,7 @@ from hybridsched.apps.mps.observables import (
     is_hermitian,
     site_matrices,
 )
-from hybridsched.apps.mps.sites import Array, Charge, Site, graded_parts, signs, whole
+from hybridsched.apps.mps.sites import Array, Charge, Site, graded_parts, signs
 
 if TYPE_CHECKING:
     from hybridsched.apps.mps.state import State

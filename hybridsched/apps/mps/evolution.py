@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
+from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.checkpoints import Checkpoint, Notes
 from hybridsched.apps.mps.devices import Devices, Need, Run, bond_work
 from hybridsched.apps.mps.gates import ORDERS, gates_for, layer_shares
@@ -25,7 +26,6 @@ from hybridsched.apps.mps.runs import (
     progress_bar,
     wait_for,
 )
-from hybridsched.apps.mps.sites import whole
 from hybridsched.apps.mps.stacked import Stack, StackedState, stack_of
 from hybridsched.apps.mps.state import State
 from hybridsched.errors import InputError

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
+from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.model import Model, check_model
 from hybridsched.apps.mps.sites import (
     Array,
@@ -17,7 +18,6 @@ from hybridsched.apps.mps.sites import (
     reduced,
     show_charge,
     signs,
-    whole,
 )
 from hybridsched.apps.mps.state import State
 from hybridsched.errors import InputError

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.runs import check_start, number
-from hybridsched.apps.mps.sites import whole
 from hybridsched.apps.mps.sweeps import Plan
 from hybridsched.errors import InputError
 

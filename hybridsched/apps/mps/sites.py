@@ -1,8 +1,6 @@
 """A site: its states, their charges and the operators that act on them."""
 
 import hashlib
-import math
-import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -166,14 +164,6 @@ def show_charge(charge: Any) -> str:
 
 def show_symmetry(modulus: Sequence[int]) -> str:
     return " x ".join(f"Z_{n}" if n else "U(1)" for n in modulus) or "no charges"
-
-
-def whole(value: Any, name: str, least: int, most: float = math.inf) -> int:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not (is_whole and least <= value <= most):
-        span = f"from {least}" + (f" to {most:,}" if most < math.inf else "")
-        raise InputError(f"{name} must be an integer {span}, not {value!r:.80}")
-    return int(value)
 
 
 def finite_array(value: Any, owner: str) -> Array:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hybridsched.cli import output
-from hybridsched.cli.mps.plots import check_installed
+from hybridsched.cli import figures, output
 from hybridsched.cli.options import (
     CpuWorkers,
     Device,
@@ -68,7 +67,7 @@ def lattice(
 ) -> None:
     """Solve the Dirac equation for a point source, and give the pion correlator."""
     from hybridsched.apps import lattice as app
-    from hybridsched.apps.lattice import dirac
+    from hybridsched.apps.lattice import arguments
     from hybridsched.apps.lattice.checks import as_four
     from hybridsched.cli.lattice import runs, showing
 
@@ -77,22 +76,26 @@ def lattice(
     _check_paths(out, plot, save_gauge)
     kind, prices = _fermion(fermion, mass, csw, u0), _prices(cpu_price, gpu_price)
     antiperiodic = "" if antiperiodic.lower() == "none" else antiperiodic
-    dirac.as_boundaries(antiperiodic)
-    dirac.as_request(tolerance, method, precision, max_iterations)
+    arguments.as_boundaries(antiperiodic)
+    arguments.as_request(tolerance, method, precision, max_iterations)
     if compare and device != "auto":
         raise InputError("--compare runs on both kinds of device, so it takes no --device")
     sizes = {"unit": unit, "weak": weak, "random": random}
     for name, size in sizes.items():
         if size is not None:
-            dirac.check_lattice(as_four(size, f"--{name}"), grid)
+            arguments.check_lattice(as_four(size, f"--{name}"), grid)
     gauge = _gauge(file, sizes, strength, seed, verify)
-    dirac.check_lattice(gauge.shape[:4], grid)
-    case = runs.Case(gauge, kind, antiperiodic, dirac.as_site(source, gauge.shape[:4]), grid)
+    arguments.check_lattice(gauge.shape[:4], grid)
+    case = runs.Case(gauge, kind, antiperiodic, arguments.as_site(source, gauge.shape[:4]), grid)
     if save_gauge:
         app.save(save_gauge, gauge)
         output.note(f"saved to {save_gauge}")
-    solver = {"method": method, "precision": precision}
-    settings = solver | {"tolerance": tolerance, "max_iterations": max_iterations}
+    settings = {
+        "method": method,
+        "precision": precision,
+        "tolerance": tolerance,
+        "max_iterations": max_iterations,
+    }
     is_both = compare or (len(prices) == 2 and device == "auto")
     with contextlib.ExitStack() as stack:
         cluster = requested_cluster(stack, device, scheduler, cpu_workers, gpus)
@@ -113,9 +116,9 @@ def lattice(
 
 def _check_paths(out: Path | None, plot: Path | None, save_gauge: Path | None) -> None:
     check_file(out, "--out", (".csv", ".json"))
-    check_file(plot, "--plot", (".png", ".pdf", ".svg"))
+    check_file(plot, "--plot", figures.SUFFIXES)
     if plot:
-        check_installed()
+        figures.check_installed()
     if save_gauge:
         check_writable(save_gauge, "--save-gauge")
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from hybridsched.apps import lattice
 from hybridsched.apps.lattice.checks import written
+from hybridsched.apps.lattice.results import slice_sizes
+from hybridsched.cli import figures
 from hybridsched.cli.lattice.runs import Case, Outcome, Run
 from hybridsched.formats.files import replacing
 from hybridsched.model.units import format_seconds
@@ -75,8 +77,7 @@ def draw(record: Record, path: Path) -> None:
     axes = figure.add_subplot(xlabel="time slice", ylabel="pion correlator", title=_title(record))
     axes.semilogy(record["correlator"], "o-", linewidth=0.8, markersize=4)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    with replacing(path) as stream:
-        figure.savefig(stream, format=path.suffix[1:].lower(), dpi=150)
+    figures.save(figure, path)
 
 
 def _run_record(run: Run, prices: Mapping[str, float]) -> Record:
@@ -96,9 +97,7 @@ def _run_record(run: Run, prices: Mapping[str, float]) -> Record:
 
 
 def _difference(one: np.ndarray, other: np.ndarray) -> float:
-    """A slice that a symmetry makes vanish is measured against its neighbours."""
-    sizes = np.maximum(one, np.minimum(np.roll(one, 1), np.roll(one, -1)))
-    return float((abs(one - other) / np.maximum(sizes, np.finfo(float).tiny)).max())
+    return float((abs(one - other) / np.maximum(slice_sizes(one), np.finfo(float).tiny)).max())
 
 
 def _title(record: Record) -> str:

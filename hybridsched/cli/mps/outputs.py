@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hybridsched.cli import figures
 from hybridsched.cli.mps import plots, tables
 from hybridsched.cli.mps.cases import Case
 from hybridsched.cli.mps.tables import Result
 from hybridsched.cli.output import as_json, note, print_json
-from hybridsched.cli.results import check_writable
+from hybridsched.cli.results import check_suffix, check_writable
 from hybridsched.errors import HybridschedError, InputError
 from hybridsched.formats.files import replacing
 
-_SUFFIXES = {"--out": (".csv", ".json"), "--plot": (".png", ".pdf", ".svg")}
+_SUFFIXES = {"--out": (".csv", ".json"), "--plot": figures.SUFFIXES}
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,7 @@ class Outputs:
     def check(self, cases: Sequence[Case]) -> None:
         paths = [(x, path) for x, path in (("--out", self.out), ("--plot", self.plot)) if path]
         for option, path in paths:
-            if path.suffix.lower() not in _SUFFIXES[option]:
-                raise InputError(f"{option} {path} must end in {' or '.join(_SUFFIXES[option])}")
+            check_suffix(path, option, _SUFFIXES[option])
         for option, given in (("--save", self.save), ("--checkpoint", self.checkpoint)):
             if given:
                 check_writable(given, option)
@@ -47,7 +47,7 @@ class Outputs:
             if (other := writers.setdefault(os.path.realpath(path), option)) != option:
                 raise InputError(f"{other} and {option} name the same file, {path}")
         if self.plot:
-            plots.check_installed()
+            figures.check_installed()
 
     def checkpoints(self, case: Case) -> dict[str, Any]:
         path = self.checkpoint and case.own(self.checkpoint)

@@ -1,6 +1,5 @@
 """Draws the results of runs: a panel for each quantity."""
 
-import importlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,21 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from hybridsched.cli import figures
 from hybridsched.cli.mps.tables import Result, number
-from hybridsched.errors import InputError
-from hybridsched.formats.files import replacing
 
 _NOT_DRAWN = ("time", "bond", "discarded", "converged", "sweeps")
 _COLUMNS, _MOST_NAMED = 3, 12
-
-
-def check_installed() -> None:
-    try:
-        importlib.import_module("matplotlib.figure")
-    except ImportError as error:
-        raise InputError(
-            f"--plot needs matplotlib ({error}); install hybridsched with the extra plot"
-        ) from None
 
 
 def draw(results: Sequence[Result], path: Path) -> None:
@@ -38,8 +27,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
         (_evolution if done[0].sweeps is None else _ground_states)(axes, done, name)
         if 1 < len(axes.get_legend_handles_labels()[0]) <= _MOST_NAMED:
             axes.legend(fontsize="small")
-    with replacing(path) as stream:
-        figure.savefig(stream, format=path.suffix[1:].lower(), dpi=150)
+    figures.save(figure, path)
 
 
 def _evolution(axes: Any, results: Sequence[Result], name: str) -> None:
