@@ -4,6 +4,8 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <utility>
 
@@ -15,9 +17,27 @@
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) double2 { double x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
-template <class T> T __ldg(const T* address) { return *address; }
+using std::max;
+static void __threadfence() {}
+static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+    unsigned chosen = 0;
+    for (int i = 0; i < 4; ++i) chosen |= (bytes >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i;
+    return chosen;
+}
+
+static unsigned atomicInc(unsigned* count, unsigned last) {
+    return std::exchange(*count, *count >= last ? 0 : *count + 1);
+}
+
+template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 
 constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 16;

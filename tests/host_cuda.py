@@ -12,6 +12,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+LIMITS = {
+    "MultiProcessorCount": 1,
+    "MaxRegistersPerMultiprocessor": 2**16,
+    "MaxThreadsPerMultiProcessor": 512,
+}
+IDLE = SimpleNamespace(record=lambda: None, synchronize=lambda: None)
 LAUNCHER = """
 extern "C" bool launch(unsigned blocks, unsigned threads, void** arguments, const int* sizes) {
     return run(%s, blocks, threads, arguments, sizes);
@@ -45,6 +51,8 @@ def _moved(value):
 
 
 class RawKernel:
+    num_regs = 32
+
     def __init__(self, source, name, options):
         header, self._lock = Path(__file__).with_suffix(".h"), threading.Lock()
         with tempfile.TemporaryDirectory() as folder:
@@ -82,7 +90,9 @@ cupy = SimpleNamespace(
     linalg=np.linalg,
     RawKernel=RawKernel,
     cuda=SimpleNamespace(
-        Device=lambda: SimpleNamespace(attributes={"MultiProcessorCount": 1}),
-        get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
+        Device=lambda: SimpleNamespace(attributes=LIMITS),
+        Event=lambda **_: IDLE,
+        alloc_pinned_memory=bytearray,
+        get_current_stream=lambda: IDLE,
     ),
 )

@@ -41,9 +41,13 @@ def assert_close(found, expected, tolerance=1e-13):
 
 
 def check_operator(dirac, matrix):
-    """Every kernel of hops: both precisions, the adjoint, and each place of the diagonal."""
+    """Every kernel of hops: each precision, the adjoint, and each place of the diagonal."""
     x = noise(dirac.field_shape)
     assert_close(dirac.apply(x), times(matrix, x))
     assert_close(dirac.apply(x, dagger=True), times(matrix.conj().T, x))
     assert_close(dirac.hop(x, precision="single"), dirac.hop(x), 1e-6)
-    assert_close(times(matrix, dirac.solve(x).x), x, 1.001e-10)
+    assert_close(dirac.hop(x, precision="half"), dirac.hop(x), 2e-4)
+    single, half = (dirac.solve(x, precision=each) for each in ("single", "half"))
+    for solution in (single, half):
+        assert_close(times(matrix, solution.x), x, 1.001e-10)
+    assert half.iterations <= 1.3 * single.iterations + 2

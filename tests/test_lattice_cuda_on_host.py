@@ -41,14 +41,14 @@ def test_domains_with_compressed_links(name):
     options = {"antiperiodic": "xt", "grid": "2x2x2x2", "members": 2, "device": "cpu"}
     with lattice.Dirac(gauge, fermion, **options) as dirac:
         reals = 8 * (18 + 12 if name == "staggered" else 12)
-        assert dirac.link_bytes == {"single": 4 * reals, "double": 8 * reals}
+        assert dirac.link_bytes == {"half": 2 * reals, "single": 4 * reals, "double": 8 * reals}
         check_operator(dirac, matrix)
 
 
 def test_links_from_a_single_precision_file_are_whole_in_double():
     gauge, fermion = case("wilson", SHAPE)[0].astype(np.complex64), FERMIONS["wilson"]
     with lattice.Dirac(gauge, fermion, device="cpu") as dirac:
-        assert dirac.link_bytes == {"single": 8 * 12 * 4, "double": 8 * 18 * 8}
+        assert dirac.link_bytes == {"half": 8 * 12 * 2, "single": 8 * 12 * 4, "double": 8 * 18 * 8}
         check_operator(dirac, matrix_of(gauge.astype(complex), fermion))
 
 

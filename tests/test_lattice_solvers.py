@@ -13,7 +13,7 @@ from lattice_cases import FERMIONS, assert_close, case, matrix_of, noise, times
 import hybridsched as hs
 from hybridsched.apps import lattice
 
-each_precision = pytest.mark.parametrize("precision", ["mixed", "double"])
+each_precision = pytest.mark.parametrize("precision", ["half", "mixed", "double"])
 
 
 @pytest.fixture(scope="module", params=[*FERMIONS])

@@ -6,6 +6,7 @@ from typing import Any
 
 from hybridsched.apps.checks import whole
 from hybridsched.apps.lattice.checks import AXES, Four, as_choice, as_four, as_number, written
+from hybridsched.apps.lattice.kernels import PRECISIONS
 from hybridsched.apps.lattice.solving import Request
 from hybridsched.errors import InputError
 
@@ -56,7 +57,7 @@ def as_request(
     return Request(
         as_number(tolerance, "tolerance", 1e-16, 1),
         as_choice(method, "method", ("auto", "cg", "bicgstab")),
-        as_choice(precision, "precision", ("mixed", "double")),
+        as_choice(precision, "precision", ("mixed", *PRECISIONS)),
         whole(max_iterations, "max_iterations", 0),
         shifts,
     )

@@ -9,8 +9,8 @@ import numpy as np
 
 from hybridsched.apps.lattice.checks import Four
 from hybridsched.apps.lattice.geometry import EVEN, ODD
-from hybridsched.apps.lattice.kernels import Kernels
-from hybridsched.apps.lattice.part import DOUBLE, SINGLE, Part, Problem
+from hybridsched.apps.lattice.kernels import DOUBLE, SINGLE, Kernels
+from hybridsched.apps.lattice.part import Part, Problem
 from hybridsched.apps.lattice.solving import PlainSolve, Request, ShiftedSolve, Solve, Steps
 
 _LEAST_SCALE = 1e-300  # whose inverse is finite
@@ -61,7 +61,7 @@ class _Running:
 def set_up(member: Any, gauge: np.ndarray, problem: Problem) -> dict[str, int]:
     """Gives the bytes of a site's links in each precision."""
     member.state["part"] = part = Part(member, kernels_for(member), gauge, problem)
-    return {"single": part.link_bytes(SINGLE), "double": part.link_bytes(DOUBLE)}
+    return part.link_bytes()
 
 
 def kernels_for(member: Any) -> Kernels:
@@ -82,8 +82,9 @@ def apply(member: Any, box: np.ndarray, dagger: bool) -> np.ndarray:
 
 
 def hop(member: Any, box: np.ndarray, power: int, precision: str) -> Applied:
-    part, dtype = member.state["part"], SINGLE if precision == "single" else DOUBLE
-    field, out = part.scattered(box, dtype), part.new(dtype, 2)
+    part = member.state["part"]
+    field = part.converted(part.scattered(box), part.dtypes[precision])
+    out = part.new(field.dtype, 2)
     out.fill(0)  # so that the clock does not count the system's zeroing of new pages
     start_s = _together(part)
     for _ in range(power):
@@ -93,6 +94,7 @@ def hop(member: Any, box: np.ndarray, power: int, precision: str) -> Applied:
             part.hop(outs[parity], parity, halves[1 - parity], 1.0)
         field, out = out, field
     seconds = _together(part) - start_s
+    field = part.converted(field, DOUBLE if precision == "double" else SINGLE)
     return Applied(part.gathered(field), seconds)
 
 

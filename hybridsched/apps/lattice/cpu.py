@@ -8,7 +8,7 @@ import numpy as np
 
 from hybridsched.apps.lattice import cpu_formulas, cpu_hops
 from hybridsched.apps.lattice.formulas import Formula
-from hybridsched.apps.lattice.kernels import Sweep
+from hybridsched.apps.lattice.kernels import DOUBLE, SINGLE, Sweep
 from hybridsched.toolkit import CpuKernel
 
 _BYTES_PER_THREAD = 2**18  # less is done before another thread has woken
@@ -21,20 +21,29 @@ class Cpu:
     def __init__(self, threads: int) -> None:
         self._threads = threads
 
-    def hops(self, table: np.ndarray, links: Sequence[Any], dtype: np.dtype[Any]) -> "Hops":
-        return Hops(table, links, dtype, self._threads)
+    def half(self, components: int) -> np.dtype[Any]:
+        return SINGLE
+
+    def ghost_size(self, components: int, dtype: np.dtype[Any]) -> int:
+        return components
+
+    def hops(
+        self, table: np.ndarray, links: Sequence[Any], dtypes: Sequence[np.dtype[Any]]
+    ) -> list["Hops"]:
+        return [Hops(table, links, dtype, self._threads) for dtype in dtypes]
 
     def evaluate(
-        self, formula: Formula, fields: Sequence[Any], coefficients: Sequence[float]
-    ) -> np.ndarray:
+        self, formula: Formula, fields: Sequence[Any], coefficients: Sequence[complex]
+    ) -> list[Any]:
         """Shares have one length whatever the threads, so the sums always have the same bits."""
         count = fields[0].size // cpu_formulas.ELEMENTS
         sums = np.empty((-(-count // _VECTORS_PER_SHARE), 2 * len(formula.products)))
         kernel = _formula_kernel(formula, tuple(each.itemsize for each in fields))
         threads = _threads(len(fields) * fields[0].nbytes, self._threads)
         addresses = [each.ctypes.data for each in (sums, *fields)]
-        kernel(count, _VECTORS_PER_SHARE, threads, addresses, coefficients)
-        return sums.sum(0)
+        parts = [part for each in map(complex, coefficients) for part in (each.real, each.imag)]
+        kernel(count, _VECTORS_PER_SHARE, threads, addresses, parts)
+        return list(sums.sum(0).view(DOUBLE))
 
     def wait(self) -> None:
         """Every kernel has ended when its call returns."""
@@ -57,12 +66,13 @@ class Hops:
         addresses = [each.ctypes.data for each in (ghosts, sweep.source, packing)]
         self._pack(len(packing), _share(len(packing), threads), threads, addresses, [sweep.sign])
 
-    def sweep(self, sweep: Sweep, ghosts: Any, start: int, stop: int) -> None:
+    def sweep(self, sweep: Sweep, ghosts: Any, start: int, stop: int) -> list[Any]:
         arrays = sweep.out, sweep.source, sweep.x, sweep.clover, ghosts, self._table, self._links
         addresses = [0 if each is None else each.ctypes.data for each in arrays]
         threads = _threads((stop - start) * self.link_bytes, self._threads)
         integers, reals = [*addresses, start, sweep.mode], [sweep.a, sweep.b, sweep.sign]
         self._sweep(stop - start, _share(stop - start, threads), threads, integers, reals)
+        return []
 
 
 def _threads(nbytes: int, most: int) -> int:

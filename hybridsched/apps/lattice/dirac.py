@@ -31,6 +31,7 @@ from hybridsched.apps.lattice.crew import Crew
 from hybridsched.apps.lattice.fermions import Fermion
 from hybridsched.apps.lattice.gauge import as_gauge
 from hybridsched.apps.lattice.geometry import Cut
+from hybridsched.apps.lattice.kernels import PRECISIONS
 from hybridsched.apps.lattice.part import Problem
 from hybridsched.apps.lattice.results import ConvergenceError, Pion, Progress, Solution
 from hybridsched.apps.lattice.solving import BREAKDOWN, ROUNDING, SPENT, Request
@@ -99,7 +100,7 @@ class Dirac:
 
     @property
     def link_bytes(self) -> dict[str, int]:
-        """What a site's hops read of links, in "single" and in "double" precision."""
+        """What a site's hops read of links, in "half", "single" and "double" precision."""
         return dict(self._crew.link_bytes)
 
     @property
@@ -126,7 +127,7 @@ class Dirac:
 
         `report` is called with the seconds that the members took, without moving the fields.
         """
-        precision = as_choice(precision, "precision", ("double", "single"))
+        precision = as_choice(precision, "precision", PRECISIONS)
         check_callable(report, "report")
         results = self._each(commands.hop, field, whole(power, "power", 0), precision)
         if report:

@@ -2,104 +2,158 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy as np
 
 from hybridsched.apps.lattice import gpu_source
 from hybridsched.apps.lattice.formulas import Formula
-from hybridsched.apps.lattice.gauge import third_row
-from hybridsched.apps.lattice.geometry import FACES, TILE
+from hybridsched.apps.lattice.geometry import TILE
+from hybridsched.apps.lattice.gpu_links import Links, Stored
 from hybridsched.apps.lattice.gpu_source import FORMULA_THREADS, HOP_THREADS, HopKernel
-from hybridsched.apps.lattice.kernels import Sweep, tiled
+from hybridsched.apps.lattice.kernels import DOUBLE, PACKED, UNPACKED, Sweep, is_half, tiled
+from hybridsched.apps.lattice.later import Factor, Later, Number
 
-_BLOCKS_PER_MULTIPROCESSOR, _MOST_SUMS = 4, 2  # few enough blocks that all run at once
-_ROUNDINGS = 16  # by which a third column may differ from the one that two others give
-_SITES_AT_ONCE = 2**16
-_NO_SUMS = np.empty(0)
+_SLOTS, _MOST_SUMS = 62, 2  # a slot's number has six bits and is not 0; see sums.cu
+_REGISTERS_AT_ONCE = 8  # that a thread is given
 _NULL = np.uint64(0)  # for None, CuPy gives the driver no value at all
+_DIRECTIONS = np.int32(0), np.int32(1)
 
 
 class Gpu:
     tile = TILE
 
     def __init__(self) -> None:
-        multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
-        self._most_blocks = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
-        self._sums = cupy.empty(2 * _MOST_SUMS * self._most_blocks, np.float64)
+        self.board, self._is_backwards = Board(), False
+        self._limits = cupy.cuda.Device().attributes
+        self._formulas: dict[tuple[Formula, tuple[int, ...]], tuple[Any, int]] = {}
 
-    def hops(self, table: np.ndarray, links: Sequence[Any], dtype: np.dtype[Any]) -> "Hops":
-        return Hops(table, links, dtype)
+    def half(self, components: int) -> np.dtype[Any]:
+        return UNPACKED if components % gpu_source.PACKED_VALUES else PACKED
+
+    def ghost_size(self, components: int, dtype: np.dtype[Any]) -> int:
+        return components + (-components % gpu_source.PACKED_VALUES) * (dtype == PACKED)
+
+    def hops(
+        self, table: np.ndarray, links: Sequence[Any], dtypes: Sequence[np.dtype[Any]]
+    ) -> list["Hops"]:
+        reaches = [Links(cupy, each) for each in links]
+        signs = cupy.concatenate([each.is_negative for each in reaches], 1)
+        entries = tiled(2 * cupy.asarray(table) + signs, TILE, np.int32)
+        return [Hops(self, entries, [x.stored(dtype) for x in reaches], dtype) for dtype in dtypes]
 
     def evaluate(
-        self, formula: Formula, fields: Sequence[Any], coefficients: Sequence[float]
-    ) -> np.ndarray:
-        itemsizes, count = tuple(each.itemsize for each in fields), len(formula.products)
-        assert count <= _MOST_SUMS
-        groups = fields[0].size // gpu_source.width(itemsizes)
-        blocks = -(-groups // FORMULA_THREADS)
-        blocks = min(blocks, self._most_blocks) if count else blocks
-        arguments = self._sums, np.int64(groups), *fields, *map(np.float64, coefficients)
-        _formula_kernel(formula, itemsizes)((blocks,), (FORMULA_THREADS,), arguments)
-        if not count:
-            return _NO_SUMS
-        return self._sums[: 2 * count * blocks].get().reshape(blocks, -1).sum(0)
+        self, formula: Formula, fields: Sequence[Any], coefficients: Sequence[Number]
+    ) -> list[Later]:
+        itemsizes, count = tuple([each.itemsize for each in fields]), len(formula.products)
+        kernel, most_blocks = self._formula(formula, itemsizes)
+        groups, board = fields[0].size // gpu_source.width(itemsizes), self.board
+        blocks = min(-(-groups // FORMULA_THREADS), most_blocks)
+        numbers = [part for each in coefficients for part in board.coefficient(each)]
+        direction = self.turn(must_repeat=bool(count))
+        arguments = *board.arguments(blocks), np.uint32(groups), direction, *fields, *numbers
+        kernel((blocks,), (FORMULA_THREADS,), arguments)
+        return board.posted(count)
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
+    def turn(self, must_repeat: bool = False) -> np.int32:
+        """A kernel starts where the one before it ended, which is what the cache still has.
+
+        But one whose bits depend on the order always goes forwards.
+        """
+        self._is_backwards = not (self._is_backwards or must_repeat)
+        return _DIRECTIONS[self._is_backwards]
+
+    def _formula(self, formula: Formula, itemsizes: tuple[int, ...]) -> tuple[Any, int]:
+        """With the number of its blocks that run at once."""
+        if (found := self._formulas.get((formula, itemsizes))) is None:
+            kernel, limits = _formula_kernel(formula, itemsizes), self._limits
+            registers = kernel.num_regs + -kernel.num_regs % _REGISTERS_AT_ONCE
+            threads = limits["MaxRegistersPerMultiprocessor"] // registers
+            blocks = min(threads, limits["MaxThreadsPerMultiProcessor"]) // FORMULA_THREADS
+            found = kernel, blocks * limits["MultiProcessorCount"]
+            self._formulas[formula, itemsizes] = found
+        return found
+
+
+class Board:
+    """The latest sums, on the GPU and in the host's memory, where the kernels write them."""
+
+    def __init__(self) -> None:
+        self._sums, self._block_sums = cupy.zeros(1 + _SLOTS, DOUBLE), cupy.zeros(1, DOUBLE)
+        self._arrivals, self._next = cupy.zeros(1, np.uint32), 0
+        pinned = cupy.cuda.alloc_pinned_memory(self._sums.nbytes)
+        self._mirror = np.frombuffer(pinned, DOUBLE, len(self._sums))
+        self._address = np.uint64(self._mirror.ctypes.data)
+        self._events = [cupy.cuda.Event(disable_timing=True) for _ in range(_SLOTS // _MOST_SUMS)]
+
+    def arguments(self, blocks: int) -> tuple[Any, ...]:
+        if self._block_sums.size < _MOST_SUMS * blocks:
+            self._block_sums = cupy.empty(_MOST_SUMS * blocks, DOUBLE)
+        slot = np.int32(self._slot(self._next))
+        return self._sums, self._address, self._block_sums, self._arrivals, slot
+
+    def posted(self, count: int) -> list[Later]:
+        """The sums of the kernel that was just launched."""
+        if not count:
+            return []
+        assert count <= _MOST_SUMS
+        first, self._next = self._next, self._next + _MOST_SUMS
+        self._event(first).record()
+        return [Later(self._read, [Factor(False, False, first + n)]) for n in range(count)]
+
+    def coefficient(self, number: Number) -> tuple[np.complex128, np.uint64]:
+        if not isinstance(number, Later):
+            return np.complex128(number), _NULL
+        codes = 0
+        for is_divisor, is_conjugate, serial in reversed(number.factors):
+            codes = codes << 8 | 4 * self._slot(serial) + 2 * is_conjugate + is_divisor
+        return np.complex128(number.constant), np.uint64(codes)
+
+    def _read(self, serial: int) -> Any:
+        self._event(serial).synchronize()
+        return self._mirror[self._slot(serial)]
+
+    def _event(self, serial: int) -> Any:
+        return self._events[serial % _SLOTS // _MOST_SUMS]
+
+    def _slot(self, serial: int) -> int:
+        assert self._next + _MOST_SUMS - serial <= _SLOTS, "the sum has been overwritten"
+        return 1 + serial % _SLOTS
+
 
 class Hops:
-    def __init__(self, table: np.ndarray, links: Sequence[Any], dtype: np.dtype[Any]) -> None:
-        self._real = np.finfo(dtype).dtype.type
-        stored = [_stored(each, dtype) for each in links]
-        signs = cupy.concatenate([each.is_negative for each in stored], 1)
-        self._table = tiled(2 * cupy.asarray(table) + signs, TILE, np.int32)
-        self._kernel = HopKernel(dtype.itemsize, tuple(each.columns for each in stored))
-        near, far = stored[0], stored[-1]
-        self._links = near.values, far.values, self._real(near.third), self._real(far.third)
-        self.link_bytes = sum(each.values.nbytes for each in stored) // len(table)
+    def __init__(self, gpu: Gpu, table: Any, links: list[Stored], dtype: np.dtype[Any]) -> None:
+        self._gpu = gpu
+        self._real: Any = np.float64 if dtype == DOUBLE else np.float32
+        self._kernel = dtype.itemsize, is_half(dtype), tuple(each.columns for each in links)
+        self._resident = [table]
+        for each in (links[0], links[-1]):
+            self._resident += each.values, self._real(each.third), np.float32(each.unit)
+        sites = table.size // (8 * len(links))
+        self.link_bytes = sum(each.values.nbytes for each in links) // sites
 
     def pack(self, sweep: Sweep, packing: Any, ghosts: Any) -> None:
         arguments = ghosts, sweep.source, packing, self._real(sweep.sign), np.int32(len(packing))
-        _launch(_hop_kernel(self._kernel, "pack"), len(packing), arguments)
+        kernel = _hop_kernel(HopKernel(*self._kernel), "pack")
+        kernel((-(-len(packing) // HOP_THREADS),), (HOP_THREADS,), arguments)
 
-    def sweep(self, sweep: Sweep, ghosts: Any, start: int, stop: int) -> None:
-        kernel = HopKernel(*self._kernel[:2], ghosts is not None, sweep.mode)
+    def sweep(self, sweep: Sweep, ghosts: Any, start: int, stop: int) -> list[Later]:
+        sums, blocks = 2 * (sweep.against is not None), -(-(stop - start) // HOP_THREADS)
+        kernel = HopKernel(*self._kernel, ghosts is not None, sweep.mode, sums)
+        board = self._gpu.board
         optional = (_NULL if each is None else each for each in (sweep.x, sweep.clover, ghosts))
         arguments = (
-            *(sweep.out, sweep.source, *optional, self._table, *self._links),
+            *(sweep.out, sweep.source, *optional, *self._resident),
             *map(self._real, (sweep.a, sweep.b, sweep.sign)),
-            *map(np.int32, (start, stop)),
+            *(np.int32(start), np.int32(stop), self._gpu.turn()),
+            *((sweep.against, *board.arguments(blocks)) if sums else ()),
         )
-        _launch(_hop_kernel(kernel, "sweep"), stop - start, arguments)
-
-
-class _Stored(NamedTuple):
-    values: Any
-    columns: int
-    third: float
-    """The third column is this, or minus this, times the conjugate cross product of the others."""
-    is_negative: Any
-
-
-def _stored(links: Any, dtype: np.dtype[Any]) -> _Stored:
-    """Two columns, if all links are one size of SU(3) matrix or of minus one, to rounding."""
-    size = float(cupy.sqrt((abs(links[0, 0, 0]) ** 2).sum())) or 1.0
-    is_negative, error = cupy.zeros((len(links), len(FACES)), np.int32), 0.0
-    for start in range(0, len(links), _SITES_AT_ONCE):
-        some = links[start : start + _SITES_AT_ONCE]
-        made, third = third_row(some[:, :, 0], some[:, :, 1]) / size, some[:, :, 2]
-        flips = (made.conj() * third).real.sum(2) < 0
-        is_negative[start : start + _SITES_AT_ONCE] = flips
-        error = max(error, float(abs(made * (1.0 - 2.0 * flips)[:, :, None] - third).max()))
-    columns = 2 if error <= _ROUNDINGS * float(np.finfo(dtype).eps) * size else 3
-    return _Stored(tiled(links[:, :, :columns], TILE, dtype), columns, 1 / size, is_negative)
-
-
-def _launch(kernel: Any, threads: int, arguments: tuple[Any, ...]) -> None:
-    kernel((-(-threads // HOP_THREADS),), (HOP_THREADS,), arguments)
+        _hop_kernel(kernel, "sweep")((blocks,), (HOP_THREADS,), arguments)
+        return board.posted(sums)
 
 
 @functools.cache

@@ -12,17 +12,23 @@ from hybridsched.apps.lattice.geometry import TILE
 from hybridsched.apps.lattice.kernels import CLOVER_ON_ALL, CLOVER_ON_X, PLAIN
 
 HOP_THREADS, FORMULA_THREADS = 128, 256
-_REALS = {8: "float", 16: "double"}
+PACKED_VALUES = 4  # of a cell
+# By the size of an element.
+_REALS = {4: "float", 8: "float", 16: "double"}
+_CELLS = {4: "Packed", 8: "float2", 16: "double2"}
+_LINK_CELLS = {8: "float4", 16: "double2"}
 # Blocks of hops that a multiprocessor must have room for, by the kind and the size of an element.
-_BLOCKS = {(True, 8): 4, (True, 16): 2, (False, 8): 6, (False, 16): 4}
+_BLOCKS = {(True, 4): 4, (True, 8): 4, (True, 16): 2, (False, 8): 6, (False, 16): 4}
 
 
 class HopKernel(NamedTuple):
     itemsize: int
+    has_half_links: bool
     columns: tuple[int, ...]
     """That are stored of the links of each reach. Wilson fermions have one reach."""
     has_ghosts: bool = False
     mode: int = PLAIN
+    sums: int = 0
 
 
 def render_hops(kernel: HopKernel) -> str:
@@ -38,57 +44,71 @@ def render_hops(kernel: HopKernel) -> str:
         "MODE": kernel.mode,
         "CLOVER_ON_X": CLOVER_ON_X,
         "CLOVER_ON_ALL": CLOVER_ON_ALL,
-        "TILE": TILE,
+        "SUMS": kernel.sums,
         "THREADS": HOP_THREADS,
         "BLOCKS": _BLOCKS[is_wilson, kernel.itemsize],
     }
-    return f"using real = {real};\nusing pair = {real}2;\n{_text(macros, 'hops.cu')}"
+    link_cell = "Fixed" if kernel.has_half_links else _LINK_CELLS[kernel.itemsize]
+    types = {
+        "real": real,
+        "pair": f"{real}2",
+        "Cell": _CELLS[kernel.itemsize],
+        "LinkCell": link_cell,
+    }
+    return _text(macros, types, "hops.cu")
 
 
 def width(itemsizes: Sequence[int]) -> int:
-    """The elements that a thread takes at once: 16 bytes of the widest field."""
-    return 16 // max(itemsizes)
+    """The elements that a thread takes at once: a packed cell, or 16 bytes of the widest field."""
+    return PACKED_VALUES if min(itemsizes) == 4 else 16 // max(itemsizes)
 
 
 def render_formula(formula: Formula, itemsizes: Sequence[int]) -> str:
-    sizes = dict(zip(formula.fields, itemsizes))
-    groups = {name: f"Group<{_REALS[size]}2>" for name, size in sizes.items()}
-    parameters = [f"{group}* __restrict__ all_{name}" for name, group in groups.items()]
-    parameters += [f"double {x}_{part}" for x in formula.coefficients for part in ("re", "im")]
-    loads = [f"{groups[x]} own_{x}{f' = all_{x}[i]' * (x in formula.read)};" for x in groups]
-    body = [_statement(each, sizes) for each in formula.statements]
-    for n, pair in enumerate(formula.products):
-        u, v = (f"converted<double2>(own_{name}.at[k])" for name in pair)
-        is_norm = pair[0] == pair[1]
-        part = ".x" * is_norm
-        body.append(f"sums[{n}]{part} = add_product(sums[{n}], conjugate({u}), {v}){part};")
+    sizes, numbers = dict(zip(formula.fields, itemsizes)), formula.coefficients
+    cells = {x: "float4" if width(itemsizes) == 2 else _CELLS[size] for x, size in sizes.items()}
+    parameters = [f"{cell}* __restrict__ all_{name}" for name, cell in cells.items()]
+    parameters += [f"double2 constant_{x}, unsigned long long factors_{x}" for x in numbers]
+    loads = [f"{_REALS[size]}2 own_{name}[WIDTH];" for name, size in sizes.items()]
+    loads += [f"load(own_{name}, all_{name}, i);" for name in formula.read]
+    body = [_statement(each, sizes, numbers) for each in formula.statements]
+    for n, (u, v) in enumerate(formula.products):
+        call = f"add_norm(sums[{n}]" if u == v else f"add_dot(sums[{n}], own_{u}[k]"
+        body.append(f"{call}, own_{v}[k]);")
     macros = {
         "THREADS": FORMULA_THREADS,
         "WIDTH": width(itemsizes),
         "SUMS": len(formula.products),
+        "COEFFICIENTS": len(numbers),
         "PARAMETERS": ", ".join(parameters),
+        "PREPARE": " ".join(
+            f"if (threadIdx.x == 32 * {n}) coefficients[{n}] = "
+            f"coefficient(constant_{name}, factors_{name}, board);"
+            for n, name in enumerate(numbers)
+        ),
         "LOADS": " ".join(loads),
         "BODY": " ".join(body),
-        "STORES": " ".join(f"all_{name}[i] = own_{name};" for name in formula.written),
+        "STORES": " ".join(f"store(all_{name}, i, own_{name});" for name in formula.written),
     }
-    return _text(macros, "formula.cu")
+    return _text(macros, {}, "formula.cu")
 
 
-def _statement(statement: Statement, sizes: Mapping[str, int]) -> str:
+def _statement(statement: Statement, sizes: Mapping[str, int], numbers: Sequence[str]) -> str:
     pair = f"{_REALS[max(sizes[name] for name in statement.fields)]}2"
     total = f"{pair}{{}}"
     for sign, coefficient, name in statement.terms:
-        value = f"turned(converted<{pair}>(own_{name}.at[k]), {1 - sign})"
+        value = f"turned(converted<{pair}>(own_{name}[k]), {1 - sign})"
         if coefficient:
-            factor = f"converted<{pair}>(double2{{{coefficient}_re, {coefficient}_im}})"
+            factor = f"converted<{pair}>(coefficients[{numbers.index(coefficient)}])"
             total = f"add_product({total}, {factor}, {value})"
         else:
             total = f"add_scaled({total}, 1, {value})"
     target = statement.target
-    return f"own_{target}.at[k] = converted<{_REALS[sizes[target]]}2>({total});"
+    return f"own_{target}[k] = converted<{_REALS[sizes[target]]}2>({total});"
 
 
-def _text(macros: Mapping[str, object], name: str) -> str:
+def _text(macros: Mapping[str, object], types: Mapping[str, str], name: str) -> str:
     """In ASCII, since CuPy writes it to a file in the locale's encoding."""
-    sources = (files(__package__).joinpath(x).read_text("ascii") for x in ("pairs.cu", name))
-    return "".join([*(f"#define {key} {value}\n" for key, value in macros.items()), *sources])
+    names = "pairs.cu", "cells.cu", "sums.cu", name
+    *shared, own = (files(__package__).joinpath(each).read_text("ascii") for each in names)
+    defined = (f"#define {key} {value}\n" for key, value in {"TILE": TILE, **macros}.items())
+    return "".join([*defined, *shared, *(f"using {x} = {y};\n" for x, y in types.items()), own])

@@ -1,31 +1,32 @@
-// The hops onto one parity, a site for each thread. Every array is in tiles of TILE sites, so a
-// warp's loads are contiguous and each is a base plus a constant.
+// The hops onto one parity, a site for each thread.
 //
-// gpu_source.py defines: real and pair, WILSON, CORNERS, NEAR_COLUMNS, FAR_COLUMNS, HAS_GHOSTS,
-// MODE with its values, TILE, THREADS and BLOCKS.
+// gpu_source.py defines: real and pair, the cells Cell and LinkCell, WILSON, CORNERS, NEAR_COLUMNS,
+// FAR_COLUMNS, HAS_GHOSTS, MODE with its values, SUMS and BLOCKS.
 
-constexpr int COMPONENTS = WILSON ? 12 : 3, GHOST_COMPONENTS = WILSON ? 6 : 3;
-constexpr int FACES = 8, HOPS = WILSON ? FACES : 2 * FACES;
-
-template <int COUNT, class Element> INLINE Element* record(Element* base, unsigned number) {
-    return base + static_cast<unsigned long long>(number / TILE) * (COUNT * TILE) + number % TILE;
-}
+constexpr int COMPONENTS = WILSON ? 12 : 3, FACES = 8, HOPS = WILSON ? FACES : 2 * FACES;
+constexpr int GHOST_CELLS = CELLS<WILSON ? 6 : 3, Cell>, GHOST_VALUES = GHOST_CELLS * VALUES<Cell>;
 
 // An entry of the table is twice the neighbour's number or a ghost's complement, plus 1 where the
-// link is minus an SU(3) matrix.
-INLINE bool is_ghost(int entry) { return HAS_GHOSTS && entry < 0; }
-
-INLINE const pair* neighbour(int entry, const pair* source, const pair* ghosts) {
-    return is_ghost(entry) ? record<GHOST_COMPONENTS>(ghosts, ~entry >> 1)
-                           : record<COMPONENTS>(source, entry >> 1);
+// link is minus an SU(3) matrix. A ghost is the start of a site's values, and the rest are zeros.
+INLINE void load_neighbour(pair (&values)[COMPONENTS], int entry, const Cell* source,
+                           const Cell* ghosts) {
+    const bool is_ghost = HAS_GHOSTS && entry < 0;
+    const Cell* cells = is_ghost ? record<GHOST_CELLS>(ghosts, ~entry >> 1)
+                                 : record<CELLS<COMPONENTS, Cell>>(source, entry >> 1);
+#pragma unroll
+    for (int i = 0; i < COMPONENTS; ++i) values[i] = pair{};
+#pragma unroll
+    for (int i = 0; i < CELLS<COMPONENTS, Cell>; ++i)
+        if (i < GHOST_CELLS || !is_ghost) read<false>(values + i * VALUES<Cell>, cells + i * TILE);
 }
 
-// By column and row. Links are read once, so they need not push spinors out of the cache.
+template <int COLUMNS> using Links = Stream<FACES * 3 * COLUMNS, pair, LinkCell>;
+
+// By column and row.
 template <int COLUMNS>
-INLINE void load_link(pair (&link)[3][3], const pair* links, int face, int entry, real third) {
+INLINE void load_link(pair (&link)[3][3], Links<COLUMNS>& links, int face, int entry, real third) {
 #pragma unroll
-    for (int i = 0; i < 3 * COLUMNS; ++i)
-        link[i / 3][i % 3] = __ldcs(links + (3 * COLUMNS * face + i) * TILE);
+    for (int i = 0; i < 3 * COLUMNS; ++i) link[i / 3][i % 3] = links.at(3 * COLUMNS * face + i);
     if (COLUMNS == 3) return;
     const real factor = entry & 1 ? -third : third;
 #pragma unroll
@@ -42,141 +43,142 @@ INLINE void load_link(pair (&link)[3][3], const pair* links, int face, int entry
 // With gamma = [[0, B], [B', 0]], where B' is the adjoint, (1 + s gamma) of an upper part u and a
 // lower part l is h = u + s B l above and s B' h below. Each row of B has just a power of i.
 INLINE int corner(int face, int spin) { return (CORNERS >> (4 * (face / 2 * 2 + spin))) & 15; }
-INLINE int corner_column(int face, int spin) { return corner(face, spin) >> 2; }
-INLINE int corner_power(int face, int spin) { return corner(face, spin) & 3; }
+INLINE int partner(int face, int i) { return 6 + i / 2 * 2 + (corner(face, i % 2) >> 2); }
+INLINE int power(int face, int i) { return corner(face, i % 2) & 3; }
 
 // A ghost is h already.
-INLINE void project(pair (&half)[6], const pair* spinor, int face, real sign, bool is_half) {
+INLINE void project(pair* half, const pair (&spinor)[12], int face, real sign) {
     const real s = face % 2 ? sign : -sign;
 #pragma unroll
-    for (int i = 0; i < 6; ++i) {
-        const int partner = 6 + i / 2 * 2 + corner_column(face, i % 2);
-        const pair lower = is_half ? pair{} : __ldg(spinor + partner * TILE);
-        half[i] = add_scaled(__ldg(spinor + i * TILE), s, turned(lower, corner_power(face, i % 2)));
-    }
+    for (int i = 0; i < 6; ++i)
+        half[i] = add_scaled(spinor[i], s, turned(spinor[partner(face, i)], power(face, i)));
 }
 
-INLINE void add_hop(pair (&sums)[12], const pair (&link)[3][3], const pair* spinor, int face,
-                    real sign, bool is_half) {
+INLINE void add_hop(pair (&sums)[12], const pair (&link)[3][3], const pair (&spinor)[12], int face,
+                    real sign) {
     const real s = face % 2 ? sign : -sign;
     pair half[6];
-    project(half, spinor, face, sign, is_half);
+    project(half, spinor, face, sign);
 #pragma unroll
     for (int i = 0; i < 6; ++i) {
         pair moved{};
 #pragma unroll
         for (int column = 0; column < 3; ++column)
             moved = add_product(moved, link[column][i / 2], half[2 * column + i % 2]);
-        const int partner = 6 + i / 2 * 2 + corner_column(face, i % 2);
+        pair& lower = sums[partner(face, i)];
         sums[i] = add_scaled(sums[i], real(1), moved);
-        sums[partner] = add_scaled(sums[partner], s, turned(moved, 4 - corner_power(face, i % 2)));
+        lower = add_scaled(lower, s, turned(moved, 4 - power(face, i)));
     }
 }
 
-// The packing is that of clover.py.
-INLINE void apply_clover(pair (&spinor)[12], const pair* blocks) {
+// The packing is that of clover.py, in which the two blocks take turns.
+INLINE void apply_clover(pair (&spinor)[12], const Cell* clover, int site) {
+    Stream<36, pair, Cell> blocks(clover, site);
+    pair sums[12];
 #pragma unroll
-    for (int block = 0; block < 2; ++block) {
-        pair* const old = spinor + 6 * block;
-        pair sums[6];
-#pragma unroll
-        for (int i = 0; i < 3; ++i) {
-            const pair diagonal = __ldcs(blocks + (2 * i + block) * TILE);
-            sums[2 * i] = pair{diagonal.x * old[2 * i].x, diagonal.x * old[2 * i].y};
-            sums[2 * i + 1] = pair{diagonal.y * old[2 * i + 1].x, diagonal.y * old[2 * i + 1].y};
-        }
-#pragma unroll
-        for (int n = 0; n < 36; ++n) {
-            const int i = n / 6, j = n % 6;
-            if (j >= i) continue;
-            const pair element = __ldcs(blocks + (2 * (3 + i * (i - 1) / 2 + j) + block) * TILE);
-            sums[i] = add_product(sums[i], element, old[j]);
-            sums[j] = add_product(sums[j], conjugate(element), old[i]);
-        }
-#pragma unroll
-        for (int i = 0; i < 6; ++i) old[i] = sums[i];
+    for (int n = 0; n < 6; ++n) {
+        const pair diagonal = blocks.at(n);
+        const int i = n % 2 * 6 + n / 2 * 2;
+        sums[i] = pair{diagonal.x * spinor[i].x, diagonal.x * spinor[i].y};
+        sums[i + 1] = pair{diagonal.y * spinor[i + 1].x, diagonal.y * spinor[i + 1].y};
     }
-}
-
-INLINE void make_ghost(pair (&ghost)[6], const pair* spinor, int own_face, real sign) {
 #pragma unroll
-    for (int face = 0; face < FACES; ++face)
-        if (face == own_face) project(ghost, spinor, face, sign, false);
+    for (int n = 0; n < 72; ++n) {
+        const int row = n / 12, column = n / 2 % 6, i = n % 2 * 6 + row, j = n % 2 * 6 + column;
+        if (column >= row) continue;
+        const pair element = blocks.at(6 + row * (row - 1) + 2 * column + n % 2);
+        sums[i] = add_product(sums[i], element, spinor[j]);
+        sums[j] = add_product(sums[j], conjugate(element), spinor[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 12; ++i) spinor[i] = sums[i];
 }
 
 #else
 
-INLINE void add_hop(pair (&sums)[3], const pair (&link)[3][3], const pair* vector, int, real,
-                    bool) {
+INLINE void project(pair* ghost, const pair (&vector)[3], int, real) {
 #pragma unroll
-    for (int column = 0; column < 3; ++column) {
-        const pair value = __ldg(vector + column * TILE);
-#pragma unroll
-        for (int row = 0; row < 3; ++row)
-            sums[row] = add_product(sums[row], link[column][row], value);
-    }
+    for (int i = 0; i < 3; ++i) ghost[i] = vector[i];
 }
 
-INLINE void apply_clover(pair (&)[3], const pair*) {}
-
-INLINE void make_ghost(pair (&ghost)[3], const pair* vector, int, real) {
+INLINE void add_hop(pair (&sums)[3], const pair (&link)[3][3], const pair (&vector)[3], int, real) {
 #pragma unroll
-    for (int i = 0; i < 3; ++i) ghost[i] = __ldg(vector + i * TILE);
+    for (int n = 0; n < 9; ++n)
+        sums[n % 3] = add_product(sums[n % 3], link[n / 3][n % 3], vector[n / 3]);
 }
+
+INLINE void apply_clover(pair (&)[3], const Cell*, int) {}
 
 #endif
 
-// out = a x + b (the hops of source), where x may be null.
+// out = a x + b (the hops of source), where x may be null. With SUMS it posts against.out and
+// out.out.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-sweep(pair* __restrict__ out, const pair* source, const pair* x, const pair* clover,
-      const pair* ghosts, const int* table, const pair* near, const pair* far, real near_third,
-      real far_third, real a, real b, real sign, int start, int stop) {
-    const int site = start + blockIdx.x * THREADS + threadIdx.x;
-    if (site >= stop) return;
-    int entries[HOPS];
+sweep(Cell* __restrict__ out, const Cell* __restrict__ source, const Cell* __restrict__ x,
+      const Cell* clover, const Cell* __restrict__ ghosts, const int* table, const LinkCell* near,
+      real near_third, float near_unit, const LinkCell* far, real far_third, float far_unit, real a,
+      real b, real sign, int start, int stop, int backwards
+#if SUMS
+      , const Cell* __restrict__ against, BOARD
+#endif
+) {
+    const int block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const int site = start + block * THREADS + threadIdx.x;
+#if SUMS
+    double2 products[2] = {};
+#endif
+    if (site < stop) {
+        int entries[HOPS];
 #pragma unroll
-    for (int hop = 0; hop < HOPS; ++hop)
-        entries[hop] = __ldcs(record<HOPS>(table, site) + hop * TILE);
+        for (int hop = 0; hop < HOPS; ++hop)
+            entries[hop] = __ldcs(record<HOPS>(table, site) + hop * TILE);
 
-    pair sums[COMPONENTS] = {};
+        Links<NEAR_COLUMNS> near_links(near, site, near_unit);
+        Links<FAR_COLUMNS> far_links(far, site, far_unit);
+        pair sums[COMPONENTS] = {}, values[COMPONENTS];
 #pragma unroll
-    for (int hop = 0; hop < HOPS; ++hop) {
-        const int entry = entries[hop], face = hop % FACES;
-        pair link[3][3];
-        if (hop < FACES) {
-            const pair* links = record<FACES * 3 * NEAR_COLUMNS>(near, site);
-            load_link<NEAR_COLUMNS>(link, links, face, entry, near_third);
-        } else {
-            const pair* links = record<FACES * 3 * FAR_COLUMNS>(far, site);
-            load_link<FAR_COLUMNS>(link, links, face, entry, far_third);
+        for (int hop = 0; hop < HOPS; ++hop) {
+            const int entry = entries[hop], face = hop % FACES;
+            pair link[3][3];
+            if (hop < FACES) load_link<NEAR_COLUMNS>(link, near_links, face, entry, near_third);
+            else load_link<FAR_COLUMNS>(link, far_links, face, entry, far_third);
+            load_neighbour(values, entry, source, ghosts);
+            add_hop(sums, link, values, face, sign);
         }
-        add_hop(sums, link, neighbour(entry, source, ghosts), face, sign, is_ghost(entry));
-    }
 
 #pragma unroll
-    for (int i = 0; i < COMPONENTS; ++i) sums[i] = pair{b * sums[i].x, b * sums[i].y};
-    if (x) {
-        pair own[COMPONENTS];
+        for (int i = 0; i < COMPONENTS; ++i) sums[i] = pair{b * sums[i].x, b * sums[i].y};
+        if (x) {
+            load(values, x, site);
+            if (MODE == CLOVER_ON_X) apply_clover(values, clover, site);
 #pragma unroll
-        for (int i = 0; i < COMPONENTS; ++i) own[i] = __ldg(record<COMPONENTS>(x, site) + i * TILE);
-        if (MODE == CLOVER_ON_X) apply_clover(own, record<36>(clover, site));
+            for (int i = 0; i < COMPONENTS; ++i) sums[i] = add_scaled(sums[i], a, values[i]);
+        }
+        if (MODE == CLOVER_ON_ALL) apply_clover(sums, clover, site);
+        store(out, site, sums);
+#if SUMS
+        load(values, against, site);
 #pragma unroll
-        for (int i = 0; i < COMPONENTS; ++i) sums[i] = add_scaled(sums[i], a, own[i]);
+        for (int i = 0; i < COMPONENTS; ++i)
+            add_dot(products[0], values[i], sums[i]), add_norm(products[1], sums[i]);
+#endif
     }
-    if (MODE == CLOVER_ON_ALL) apply_clover(sums, record<36>(clover, site));
-#pragma unroll
-    for (int i = 0; i < COMPONENTS; ++i) record<COMPONENTS>(out, site)[i * TILE] = sums[i];
+#if SUMS
+    post(products, block, board, mirror, block_sums, arrivals, slot);
+#endif
 }
 
 // An entry of the packing is eight times a site's number plus a face.
 extern "C" __global__ void __launch_bounds__(THREADS)
-pack(pair* __restrict__ ghosts, const pair* source, const int* packing, real sign, int count) {
+pack(Cell* __restrict__ ghosts, const Cell* __restrict__ source, const int* packing, real sign,
+     int count) {
     const int number = blockIdx.x * THREADS + threadIdx.x;
     if (number >= count) return;
     const int entry = packing[number];
-    pair ghost[GHOST_COMPONENTS];
-    make_ghost(ghost, record<COMPONENTS>(source, entry >> 3), entry & 7, sign);
+    pair values[COMPONENTS], ghost[GHOST_VALUES] = {};
+    load(values, source, entry >> 3);
 #pragma unroll
-    for (int i = 0; i < GHOST_COMPONENTS; ++i)
-        record<GHOST_COMPONENTS>(ghosts, number)[i * TILE] = ghost[i];
+    for (int face = 0; face < FACES; ++face)
+        if (face == (entry & 7)) project(ghost, values, face, sign);
+    store(ghosts, number, ghost);
 }

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridsched.apps.lattice.krylov import MOST_UNCHECKED, Counter
+from hybridsched.apps.lattice.later import known
 from hybridsched.apps.lattice.part import on_host
 from hybridsched.apps.lattice.systems import System
 
@@ -48,8 +49,7 @@ class Multishift:
         system, do, r, p = self._system, self._system.do, self._r, self._p
         q, (norm,) = system.new(r.dtype), do("r.r", r=r)
         while goal < norm < math.inf and not counter.is_spent:
-            system.apply(q, p)
-            alpha, before = norm / do("p.q", p=p, q=q)[0].real, norm
+            alpha, before = norm / known(system.products(q, p, p)[0]).real, norm
             (norm,) = do("r -= a*q; r.r", r=r, q=q, a=alpha)
             if not math.isfinite(norm):
                 return

@@ -14,14 +14,17 @@ from hybridsched.apps.lattice.halo import order_sites, plan_halo, room_for
 from hybridsched.apps.lattice.kernels import (
     CLOVER_ON_ALL,
     CLOVER_ON_X,
+    DOUBLE,
+    PRECISIONS,
+    SINGLE,
     Hops,
     Kernels,
     Sweep,
     tiled,
 )
+from hybridsched.apps.lattice.later import Number, known
 from hybridsched.apps.lattice.links import Picker
 
-SINGLE, DOUBLE = np.dtype(np.complex64), np.dtype(np.complex128)
 _CHIRAL_ORDER = np.arange(12).reshape(2, 2, 3).swapaxes(1, 2).ravel()
 
 
@@ -48,8 +51,10 @@ class Part:
         self.room, self.components = room_for(self.sites), math.prod(fermion.site_shape)
         self._halos = [plan_halo(cut, rank, fermion.reaches, self.sites, x) for x in (EVEN, ODD)]
         self._packings = [xp.asarray(each.packing) for each in self._halos]
-        count = max(each.ghosts for each in self._halos) * fermion.face_components
-        self._ghosts = {dtype: xp.zeros(count, dtype) for dtype in (SINGLE, DOUBLE)}
+        self.dtypes = dict(zip(PRECISIONS, (kernels.half(self.components), SINGLE, DOUBLE)))
+        count, face = max(each.ghosts for each in self._halos), fermion.face_components
+        self._ghost_sizes = {x: kernels.ghost_size(face, x) for x in self.dtypes.values()}
+        self._ghosts = {x: xp.zeros(count * n, x) for x, n in self._ghost_sizes.items()}
         self._hops: dict[tuple[int, Any], Hops] = {}
         self._clovers: dict[tuple[int, bool, Any], Any] = {}
         gauge, picker = xp.asarray(gauge), Picker(xp, cut, rank, problem.depth, self.room)
@@ -64,16 +69,26 @@ class Part:
         length = self.room * self.components
         return [field[start : start + length] for start in range(0, len(field), length)]
 
-    def do(self, text: str, **values: Any) -> list[Any]:
+    def soon(self, text: str, **values: Any) -> list[Number]:
         """Evaluates a formula, and gives its products, summed over all members."""
-        formula = formulas.parse(text)
-        numbers = (complex(values[name]) for name in formula.coefficients)
-        parts = [part for number in numbers for part in (number.real, number.imag)]
-        sums = self.kernels.evaluate(formula, [values[name] for name in formula.fields], parts)
-        if not formula.products:
-            return []
-        totals = self.member.sum(sums).view(DOUBLE)
-        return [x.real if u == v else x for (u, v), x in zip(formula.products, totals)]
+        formula, member = formulas.parse(text), self.member
+        fields = [values[name] for name in formula.fields]
+        sums = self.kernels.evaluate(formula, fields, [values[x] for x in formula.coefficients])
+        if sums and member.size > 1:
+            return list(member.sum([known(each) for each in sums]))
+        member.check()
+        return sums
+
+    def do(self, text: str, **values: Any) -> list[Any]:
+        """Like `soon`, but it waits for the products, and norms are real."""
+        sums = zip(formulas.parse(text).products, map(known, self.soon(text, **values)))
+        return [x.real if u == v else x for (u, v), x in sums]
+
+    def converted(self, field: Any, dtype: Any) -> Any:
+        if field.dtype == dtype:
+            return field
+        self.soon("y = x", x=field, y=(out := self.xp.zeros(field.size, dtype)))
+        return out
 
     def hop(
         self, out: Any, parity: int, source: Any, b: float, x: Any = None, a: float = 1.0
@@ -82,14 +97,21 @@ class Part:
         self._sweep(parity, Sweep(out, source, b, x, a))
 
     def combine(
-        self, out: Any, parity: int, source: Any, b: float, x: Any, dagger: bool = False
-    ) -> None:
-        """out = A x + b H source."""
-        sweep = Sweep(out, source, b, x, self.fermion.diagonal)
+        self,
+        out: Any,
+        parity: int,
+        source: Any,
+        b: float,
+        x: Any,
+        dagger: bool,
+        against: Any = None,
+    ) -> list[Number]:
+        """out = A x + b H source. It gives against.out and out.out where that saves a pass."""
+        sweep = Sweep(out, source, b, x, self.fermion.diagonal, against=against)
         if self._clovers:
             blocks = self._clovers[parity, False, out.dtype]
             sweep = sweep._replace(a=1.0, mode=CLOVER_ON_X, clover=blocks)
-        self._sweep(parity, sweep, dagger)
+        return self._sweep(parity, sweep, dagger)
 
     def divide(self, out: Any, source: Any, b: float, x: Any = None, dagger: bool = False) -> None:
         """out = (x + b H source) / A, on the odd sites."""
@@ -106,19 +128,19 @@ class Part:
         for parity in (EVEN, ODD):
             self.combine(outs[parity], parity, halves[1 - parity], 1.0, halves[parity], dagger)
 
-    def link_bytes(self, dtype: Any) -> int:
-        return self._hops[EVEN, dtype].link_bytes
+    def link_bytes(self) -> dict[str, int]:
+        return {name: self._hops[EVEN, dtype].link_bytes for name, dtype in self.dtypes.items()}
 
-    def scattered(self, box: np.ndarray, dtype: Any = DOUBLE) -> Any:
+    def scattered(self, box: np.ndarray) -> Any:
         """From the caller's order."""
         xp = self.xp
         values = xp.asarray(box).reshape(-1, self.components)
-        rows = xp.zeros((2, self.room, self.components), dtype)
+        rows = xp.zeros((2, self.room, self.components), DOUBLE)
         for parity, sites in enumerate(self.sites):
             rows[parity, : len(sites.places)] = values.take(xp.asarray(sites.places), 0)
         if isinstance(self.fermion, Wilson):
             rows = rows.take(xp.asarray(_CHIRAL_ORDER), 2)
-        return tiled(rows.reshape(2 * self.room, -1), self.kernels.tile, dtype)
+        return tiled(rows.reshape(2 * self.room, -1), self.kernels.tile, DOUBLE)
 
     def gathered(self, field: Any) -> np.ndarray:
         """In the caller's order, on the host."""
@@ -151,7 +173,7 @@ class Part:
         tiles = field.reshape(-1, self.components, self.kernels.tile)
         return tiles.swapaxes(1, 2).reshape(2, self.room, self.components)
 
-    def _sweep(self, parity: int, sweep: Sweep, dagger: bool = False) -> None:
+    def _sweep(self, parity: int, sweep: Sweep, dagger: bool = False) -> list[Number]:
         """The sites that need other members' faces come last, once those have arrived."""
         halo, dtype = self._halos[parity], sweep.out.dtype
         hops, ghosts, b = self._hops[parity, dtype], self._ghosts[dtype], sweep.b
@@ -161,9 +183,9 @@ class Part:
             hops.pack(sweep, self._packings[parity], ghosts)
         staying = ghosts if halo.stays else None
         if not (halo.leaving or halo.arriving):
-            hops.sweep(sweep, staying, 0, self.room)
-            return
-        n, interior = self.fermion.face_components, self.sites[parity].interior
+            return hops.sweep(sweep, staying, 0, self.room)
+        n, interior = self._ghost_sizes[dtype], self.sites[parity].interior
+        sweep = sweep._replace(against=None)
         send, receive = (
             {peer: ghosts[n * run.start : n * run.stop] for peer, run in each.items()}
             for each in (halo.leaving, halo.arriving)
@@ -173,9 +195,10 @@ class Part:
                 hops.sweep(sweep, staying, 0, interior)
         if interior < self.room:
             hops.sweep(sweep, ghosts, interior, self.room)
+        return []
 
     def _store_hops(self, gauge: Any, picker: Picker) -> None:
-        fermion, signs = self.fermion, self.problem.antiperiodic
+        fermion, signs, dtypes = self.fermion, self.problem.antiperiodic, [*self._ghosts]
         fields: Sequence[Any] = [gauge]
         if isinstance(fermion, Staggered):
             builders = asqtad.fat_links, asqtad.long_links
@@ -183,8 +206,8 @@ class Part:
         for parity, (sites, halo) in enumerate(zip(self.sites, self._halos)):
             pairs = zip(fields, fermion.reaches)
             links = [picker.hops(field, sites, reach, fermion, signs) for field, reach in pairs]
-            for dtype in (SINGLE, DOUBLE):
-                self._hops[parity, dtype] = self.kernels.hops(halo.table, links, dtype)
+            for dtype, hops in zip(dtypes, self.kernels.hops(halo.table, links, dtypes)):
+                self._hops[parity, dtype] = hops
             del links
 
     def _store_clover(self, gauge: Any, picker: Picker, fermion: Wilson) -> None:
@@ -192,8 +215,9 @@ class Part:
         for parity, is_inverse in ((EVEN, False), (ODD, False), (ODD, True)):
             own = picker.at(leaves, self.sites[parity])
             blocks = clover.packed_blocks(self.xp, own, fermion, is_inverse)
-            for dtype in (SINGLE, DOUBLE):
-                self._clovers[parity, is_inverse, dtype] = tiled(blocks, self.kernels.tile, dtype)
+            blocks = tiled(blocks, self.kernels.tile, DOUBLE)
+            for dtype in self._ghosts:
+                self._clovers[parity, is_inverse, dtype] = self.converted(blocks, dtype)
 
 
 def on_host(array: Any) -> np.ndarray:

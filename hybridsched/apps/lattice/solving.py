@@ -10,8 +10,9 @@ import numpy as np
 from hybridsched.apps.lattice import krylov
 from hybridsched.apps.lattice.fermions import Staggered
 from hybridsched.apps.lattice.geometry import EVEN, ODD
+from hybridsched.apps.lattice.kernels import DOUBLE, PRECISIONS, SINGLE, is_half
 from hybridsched.apps.lattice.multishift import Multishift
-from hybridsched.apps.lattice.part import DOUBLE, SINGLE, Part
+from hybridsched.apps.lattice.part import Part
 from hybridsched.apps.lattice.results import slice_sizes
 from hybridsched.apps.lattice.systems import Normal, Schur, System
 
@@ -24,7 +25,8 @@ _NEAR_ROUNDING = 1e-16
 _MARGIN = 0.8  # of the goal, for the rounding that follows the last iteration
 _SCHUR_REACH = 2e-14  # over the diagonal: the residual that the Schur complement's rounding allows
 _MOST_DRIFTS = 8  # without a gain
-_PATIENCE = 500  # iterations without a gain
+_PATIENCE, _HALF_PATIENCE = 500, 250  # iterations without a gain
+_LEAST_HALF_SITES = 2**18  # of a member; with fewer, a GPU waits for its launches anyway
 _SLICE_SLACK, _LOOSEST_SLICE = 1e4, 1e-2  # a time slice's own tolerance, from that of the whole
 _LEAST_NORM = 1e-270  # of a slice, near where its residual's underflows
 
@@ -43,10 +45,6 @@ class Request:
     by_slices: bool = False
     """Whether each time slice must be accurate, however small it is."""
 
-    @property
-    def dtype(self) -> Any:
-        return DOUBLE if self.precision == "double" else SINGLE
-
 
 class Solve:
     """Improves `xs`, which like the source `b` have both parities. Any value is a sound start."""
@@ -57,6 +55,9 @@ class Solve:
         (self.norm,) = part.do("b.b", b=b)
         self._part, self._request, self._b, self._xs = part, request, b, xs
         self._goal = request.tolerance**2 * self.norm
+        if (lowest := request.precision) == "mixed":
+            lowest = "half" if math.prod(part.problem.cut.box) >= _LEAST_HALF_SITES else "single"
+        self._dtypes = dict.fromkeys(part.dtypes[x] for x in PRECISIONS[PRECISIONS.index(lowest) :])
         if not self.norm:
             for x in xs:
                 x.fill(0)
@@ -72,20 +73,24 @@ class Solve:
     def _converge(
         self, solver: Solver, system: System, x: Any, b: Any, goal: float, is_tentative: bool
     ) -> Steps:
-        """Where single precision's rounding allows no gain, double takes over."""
+        """Where a precision's rounding allows no gain, the next takes over."""
         counter, best = self.counter, math.inf
         start = best_at = counter.done
-        for dtype in dict.fromkeys((self._request.dtype, DOUBLE)):
-            drifts = counter.drifts
+        for dtype in self._dtypes:
+            drifts = at_first = counter.drifts
             for norm in solver(system, x, b, _MARGIN * goal, dtype, counter):
                 if norm < best / 2:
                     best, best_at, drifts = norm, counter.done, counter.drifts
                 idle = counter.done - best_at
                 is_stalled = best < _NEAR_ROUNDING * self.norm and idle > best_at - start
-                is_late = idle > _PATIENCE and (is_tentative or is_stalled)
+                is_late = idle > _PATIENCE and (is_tentative or is_stalled) and not is_half(dtype)
                 if is_late or counter.is_spent or not _MARGIN * goal < norm < math.inf:
                     return norm
                 if counter.drifts - drifts > _MOST_DRIFTS:
+                    break
+                has_drifted = counter.drifts > at_first + 1  # the first residual counts as one
+                if is_half(dtype) and (has_drifted or idle > max(_HALF_PATIENCE, best_at - start)):
+                    best_at = counter.done
                     break
                 yield norm
         return norm
@@ -179,7 +184,8 @@ class ShiftedSolve(Solve):
 
     def steps(self, saved: Any = None, is_fresh: bool = True) -> Steps:
         part, parities, b, xs = self._part, [EVEN, ODD], self._b, self._xs
-        shifts, dtype, counter = self._request.shifts or (), self._request.dtype, self.counter
+        shifts, counter = self._request.shifts or (), self.counter
+        dtype = DOUBLE if self._request.precision == "double" else SINGLE
         if isinstance(part.fermion, Staggered) and self.norm:
             parities = [x for x in parities if part.do("b.b", b=part.halves(b)[x])[0]]
         if len(parities) == 1:

@@ -1,10 +1,11 @@
-"""The linear systems that the Krylov solvers see, in either precision."""
+"""The linear systems that the Krylov solvers see, in any precision."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from hybridsched.apps.lattice.fermions import Staggered
 from hybridsched.apps.lattice.geometry import EVEN, ODD
+from hybridsched.apps.lattice.later import Number
 from hybridsched.apps.lattice.part import Part
 
 
@@ -13,7 +14,7 @@ class System:
     """Hermitian and positive."""
 
     def __init__(self, part: Part, parities: int, between: int) -> None:
-        self.part, self.do = part, part.do
+        self.part, self.do, self.soon = part, part.do, part.soon
         self._parities, self._between = parities, between
         self._scratches: dict[Any, Any] = {}
 
@@ -22,6 +23,14 @@ class System:
 
     def apply(self, out: Any, x: Any, dagger: bool = False) -> None:
         raise NotImplementedError
+
+    def products(self, out: Any, x: Any, against: Any, dagger: bool = False) -> list[Number]:
+        """Applies it, and gives against.out and out.out."""
+        self.apply(out, x, dagger)
+        return self._products(out, against)
+
+    def _products(self, out: Any, against: Any) -> list[Number]:
+        return self.soon("u.v; v.v", u=against, v=out)
 
     def _scratch(self, dtype: Any) -> Any:
         if dtype not in self._scratches:
@@ -37,9 +46,10 @@ class Schur(System):
         self.is_definite = isinstance(part.fermion, Staggered)
 
     def apply(self, out: Any, x: Any, dagger: bool = False) -> None:
-        odd = self._scratch(out.dtype)
-        self.part.divide(odd, x, 1.0, dagger=dagger)
-        self.part.combine(out, EVEN, odd, -1.0, x, dagger)
+        self._apply(out, x, dagger, None)
+
+    def products(self, out: Any, x: Any, against: Any, dagger: bool = False) -> list[Number]:
+        return self._apply(out, x, dagger, against) or self._products(out, against)
 
     def source(self, b: Any) -> Any:
         """Of this system, from that of the whole operator."""
@@ -53,6 +63,11 @@ class Schur(System):
         """Fills the solution's odd sites from its even ones."""
         even, odd = self.part.halves(x)
         self.part.divide(odd, even, -1.0, self.part.halves(b)[ODD])
+
+    def _apply(self, out: Any, x: Any, dagger: bool, against: Any) -> list[Number]:
+        odd = self._scratch(out.dtype)
+        self.part.divide(odd, x, 1.0, dagger=dagger)
+        return self.part.combine(out, EVEN, odd, -1.0, x, dagger, against)
 
 
 class Normal(System):
