@@ -15,7 +15,8 @@ from hybridsched.apps.lattice.later import Number
 PLAIN, CLOVER_ON_X, CLOVER_ON_ALL = range(3)
 
 PRECISIONS = "half", "single", "double"
-SINGLE, DOUBLE = np.dtype(np.complex64), np.dtype(np.complex128)
+SINGLE: np.dtype[Any] = np.dtype(np.complex64)
+DOUBLE: np.dtype[Any] = np.dtype(np.complex128)
 PACKED, UNPACKED = np.dtype(np.uint32), np.dtype(np.uint64)
 """The fields that hop by 16-bit links, which only kernels read: in 16 bits too, or in single."""
 
