@@ -22,7 +22,6 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 using std::max;
-static void __threadfence() {}
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
@@ -33,11 +32,6 @@ static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
     return chosen;
 }
 
-static unsigned atomicInc(unsigned* count, unsigned last) {
-    return std::exchange(*count, *count >= last ? 0 : *count + 1);
-}
-
-template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 
 constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 16;

@@ -18,6 +18,8 @@ LIMITS = {
     "MaxThreadsPerMultiProcessor": 512,
 }
 IDLE = SimpleNamespace(record=lambda: None, synchronize=lambda: None)
+# With unique symbols, kernels in different threads would have the same shared memory.
+FLAGS = "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-gnu-unique"
 LAUNCHER = """
 extern "C" bool launch(unsigned blocks, unsigned threads, void** arguments, const int* sizes) {
     return run(%s, blocks, threads, arguments, sizes);
@@ -56,7 +58,7 @@ class RawKernel:
     def __init__(self, source, name, options):
         header, self._lock = Path(__file__).with_suffix(".h"), threading.Lock()
         with tempfile.TemporaryDirectory() as folder:
-            command = ["g++", *options, "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-include", header]
+            command = ["g++", *options, *FLAGS, "-include", header]
             text = (source + LAUNCHER % name).encode()
             subprocess.run([*command, "-xc++", "-", "-o", f"{folder}/k.so"], input=text, check=True)
             self._launch = ctypes.CDLL(f"{folder}/k.so").launch

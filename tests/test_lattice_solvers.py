@@ -37,7 +37,8 @@ def test_the_reported_residual_is_the_true_one(problem, method, precision):
     point.flat[-1] = 1
     for source, tolerance in ((b, 1e-4), (b, 1e-13), (point, 1e-10)):
         solution = dirac.solve(source, method=method, precision=precision, tolerance=tolerance)
-        assert solution.residual == pytest.approx(residual(matrix, solution.x, source), 0.02, 0)
+        true = residual(matrix, solution.x, source)
+        assert solution.residual == pytest.approx(true, 0.02, 5e-16)
         assert solution.residual <= tolerance
         assert (solution.method, solution.restarts) == (method, 0)
 

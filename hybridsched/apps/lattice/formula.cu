@@ -2,7 +2,7 @@
 // statements PREPARE, LOADS, BODY (for the value k of a group) and STORES.
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-formula(BOARD, unsigned groups, int backwards, PARAMETERS) {
+formula(const double2* board, double2* block_sums, unsigned groups, int backwards, PARAMETERS) {
 #if COEFFICIENTS
     __shared__ double2 coefficients[COEFFICIENTS];
     PREPARE
@@ -21,6 +21,6 @@ formula(BOARD, unsigned groups, int backwards, PARAMETERS) {
         STORES
     }
 #if SUMS
-    post(sums, blockIdx.x, board, mirror, block_sums, arrivals, slot);
+    post(sums, block_sums, blockIdx.x);
 #endif
 }

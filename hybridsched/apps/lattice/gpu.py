@@ -11,7 +11,12 @@ from hybridsched.apps.lattice import gpu_source
 from hybridsched.apps.lattice.formulas import Formula
 from hybridsched.apps.lattice.geometry import TILE
 from hybridsched.apps.lattice.gpu_links import Links, Stored
-from hybridsched.apps.lattice.gpu_source import FORMULA_THREADS, HOP_THREADS, HopKernel
+from hybridsched.apps.lattice.gpu_source import (
+    FORMULA_THREADS,
+    HOP_THREADS,
+    TOTAL_THREADS,
+    HopKernel,
+)
 from hybridsched.apps.lattice.kernels import DOUBLE, PACKED, UNPACKED, Sweep, is_half, tiled
 from hybridsched.apps.lattice.later import Factor, Later, Number
 
@@ -51,10 +56,9 @@ class Gpu:
         groups, board = fields[0].size // gpu_source.width(itemsizes), self.board
         blocks = min(-(-groups // FORMULA_THREADS), most_blocks)
         numbers = [part for each in coefficients for part in board.coefficient(each)]
-        direction = self.turn(must_repeat=bool(count))
-        arguments = *board.arguments(blocks), np.uint32(groups), direction, *fields, *numbers
-        kernel((blocks,), (FORMULA_THREADS,), arguments)
-        return board.posted(count)
+        first = board.sums, board.room(blocks), np.uint32(groups), self.turn(bool(count))
+        kernel((blocks,), (FORMULA_THREADS,), (*first, *fields, *numbers))
+        return board.total(count, blocks)
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
@@ -83,25 +87,27 @@ class Board:
     """The latest sums, on the GPU and in the host's memory, where the kernels write them."""
 
     def __init__(self) -> None:
-        self._sums, self._block_sums = cupy.zeros(1 + _SLOTS, DOUBLE), cupy.zeros(1, DOUBLE)
-        self._arrivals, self._next = cupy.zeros(1, np.uint32), 0
-        pinned = cupy.cuda.alloc_pinned_memory(self._sums.nbytes)
-        self._mirror = np.frombuffer(pinned, DOUBLE, len(self._sums))
-        self._address = np.uint64(self._mirror.ctypes.data)
+        self.sums, self._block_sums = cupy.zeros(1 + _SLOTS, DOUBLE), cupy.zeros(1, DOUBLE)
+        pinned = cupy.cuda.alloc_pinned_memory(self.sums.nbytes)
+        self._mirror = np.frombuffer(pinned, DOUBLE, len(self.sums))
+        self._address, self._next = np.uint64(self._mirror.ctypes.data), 0
         self._events = [cupy.cuda.Event(disable_timing=True) for _ in range(_SLOTS // _MOST_SUMS)]
 
-    def arguments(self, blocks: int) -> tuple[Any, ...]:
+    def room(self, blocks: int) -> Any:
+        """For the sums of a launch's blocks."""
         if self._block_sums.size < _MOST_SUMS * blocks:
             self._block_sums = cupy.empty(_MOST_SUMS * blocks, DOUBLE)
-        slot = np.int32(self._slot(self._next))
-        return self._sums, self._address, self._block_sums, self._arrivals, slot
+        return self._block_sums
 
-    def posted(self, count: int) -> list[Later]:
+    def total(self, count: int, blocks: int) -> list[Later]:
         """The sums of the kernel that was just launched."""
         if not count:
             return []
         assert count <= _MOST_SUMS
-        first, self._next = self._next, self._next + _MOST_SUMS
+        first, slot = self._next, np.int32(self._slot(self._next))
+        arguments = self.sums, self._address, self._block_sums, np.int32(blocks), slot
+        _total_kernel(count)((1,), (TOTAL_THREADS,), arguments)
+        self._next += _MOST_SUMS
         self._event(first).record()
         return [Later(self._read, [Factor(False, False, first + n)]) for n in range(count)]
 
@@ -150,10 +156,10 @@ class Hops:
             *(sweep.out, sweep.source, *optional, *self._resident),
             *map(self._real, (sweep.a, sweep.b, sweep.sign)),
             *(np.int32(start), np.int32(stop), self._gpu.turn()),
-            *((sweep.against, *board.arguments(blocks)) if sums else ()),
+            *((sweep.against, board.room(blocks)) if sums else ()),
         )
         _hop_kernel(kernel, "sweep")((blocks,), (HOP_THREADS,), arguments)
-        return board.posted(sums)
+        return board.total(sums, blocks)
 
 
 @functools.cache
@@ -164,6 +170,11 @@ def _hop_kernel(kernel: HopKernel, name: str) -> Any:
 @functools.cache
 def _formula_kernel(formula: Formula, itemsizes: tuple[int, ...]) -> Any:
     return _compiled(gpu_source.render_formula(formula, itemsizes), "formula")
+
+
+@functools.cache
+def _total_kernel(sums: int) -> Any:
+    return _compiled(gpu_source.render_total(sums), "total")
 
 
 def _compiled(source: str, name: str) -> Any:

@@ -11,14 +11,14 @@ from hybridsched.apps.lattice.formulas import Formula, Statement
 from hybridsched.apps.lattice.geometry import TILE
 from hybridsched.apps.lattice.kernels import CLOVER_ON_ALL, CLOVER_ON_X, PLAIN
 
-HOP_THREADS, FORMULA_THREADS = 128, 256
+HOP_THREADS, FORMULA_THREADS, TOTAL_THREADS = 128, 256, 512
 PACKED_VALUES = 4  # of a cell
 # By the size of an element.
 _REALS = {4: "float", 8: "float", 16: "double"}
 _CELLS = {4: "Packed", 8: "float2", 16: "double2"}
 _LINK_CELLS = {8: "float4", 16: "double2"}
 # Blocks of hops that a multiprocessor must have room for, by the kind and the size of an element.
-_BLOCKS = {(True, 4): 4, (True, 8): 4, (True, 16): 2, (False, 8): 6, (False, 16): 4}
+_BLOCKS = {(True, 4): 4, (True, 8): 4, (True, 16): 2, (False, 8): 4, (False, 16): 3}
 
 
 class HopKernel(NamedTuple):
@@ -90,6 +90,10 @@ def render_formula(formula: Formula, itemsizes: Sequence[int]) -> str:
         "STORES": " ".join(f"store(all_{name}, i, own_{name});" for name in formula.written),
     }
     return _text(macros, {}, "formula.cu")
+
+
+def render_total(sums: int) -> str:
+    return _text({"THREADS": TOTAL_THREADS, "SUMS": sums}, {}, "total.cu")
 
 
 def _statement(statement: Statement, sizes: Mapping[str, int], numbers: Sequence[str]) -> str:

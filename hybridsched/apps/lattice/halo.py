@@ -46,7 +46,10 @@ def order_sites(cut: Cut, rank: int, depth: int) -> list[Sites]:
     for axis in (3, 2, 1, 0):  # each axis's faces stay together, and with them their neighbours
         if cut.members[axis] > 1:
             border[(local[axis] < depth) | (local[axis] >= cut.box[axis] - depth)] = axis + 1
-    order = np.argsort(border, kind="stable")
+    # Faces in time between the member's own domains would be packed with a stride otherwise.
+    time, length = local[3], cut.domain[3]
+    is_face = (length < cut.box[3]) & ((time + depth) % length < 2 * depth)
+    order = np.lexsort((is_face * (time + 1), local[1], local[0], border))
     parities = coordinates.sum(0)[order] % 2
     return [
         Sites(coordinates[:, places], places, int((border[places] == 0).sum()) // TILE * TILE)

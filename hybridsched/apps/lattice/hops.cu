@@ -119,7 +119,7 @@ sweep(Cell* __restrict__ out, const Cell* __restrict__ source, const Cell* __res
       real near_third, float near_unit, const LinkCell* far, real far_third, float far_unit, real a,
       real b, real sign, int start, int stop, int backwards
 #if SUMS
-      , const Cell* __restrict__ against, BOARD
+      , const Cell* __restrict__ against, double2* block_sums
 #endif
 ) {
     const int block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -164,7 +164,7 @@ sweep(Cell* __restrict__ out, const Cell* __restrict__ source, const Cell* __res
 #endif
     }
 #if SUMS
-    post(products, block, board, mirror, block_sums, arrivals, slot);
+    post(products, block_sums, block);
 #endif
 }
 

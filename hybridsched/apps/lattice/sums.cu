@@ -1,8 +1,6 @@
 // Sums over a whole launch, which stay on the GPU for the kernels that follow. Board in gpu.py
 // is the other side. gpu_source.py defines THREADS and SUMS.
 
-#define BOARD double2 *board, double2 *mirror, double2 *block_sums, unsigned *arrivals, int slot
-
 template <class Pair> INLINE void add_dot(double2& sum, Pair u, Pair v) {
     sum = add_product(sum, conjugate(converted<double2>(u)), converted<double2>(v));
 }
@@ -49,30 +47,11 @@ INLINE void add_threads(double2 (&sums)[SUMS]) {
             sums[n] = add_scaled(sums[n], 1.0, warp_sums[n][warp]);
 }
 
-// The block that arrives last adds all blocks' sums in their order, so the bits repeat.
-INLINE void post(double2 (&sums)[SUMS], unsigned block, BOARD) {
-    __shared__ bool is_last;
-    const unsigned blocks = gridDim.x;
+INLINE void post(double2 (&sums)[SUMS], double2* block_sums, unsigned block) {
     add_threads(sums);
-    if (threadIdx.x == 0) {
-#pragma unroll
-        for (int n = 0; n < SUMS; ++n) block_sums[block * SUMS + n] = sums[n];
-        __threadfence();
-        is_last = atomicInc(arrivals, blocks - 1) == blocks - 1;
-    }
-    __syncthreads();
-    if (!is_last) return;
-    __threadfence();
-    double2 totals[SUMS] = {};
-#pragma unroll 8
-    for (unsigned other = threadIdx.x; other < blocks; other += THREADS)
-#pragma unroll
-        for (int n = 0; n < SUMS; ++n)
-            totals[n] = add_scaled(totals[n], 1.0, __ldcg(block_sums + other * SUMS + n));
-    add_threads(totals);
     if (threadIdx.x) return;
 #pragma unroll
-    for (int n = 0; n < SUMS; ++n) board[slot + n] = mirror[slot + n] = totals[n];
+    for (int n = 0; n < SUMS; ++n) block_sums[block * SUMS + n] = sums[n];
 }
 
 #endif
