@@ -4,9 +4,10 @@ Times are the members' own, which leave out moving fields to and from them. Byte
 that the stored formats allow: each link and vector once in a pass, and no table of neighbours.
 """
 
+import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,12 @@ PARTS = ((16, 16, 16, 16), (16, 16, 16, 32), (16, 16, 32, 32), SHAPE)
 MACHINE = Path(__file__).parents[1] / "examples" / "machines" / "h100_cluster.yaml"
 
 _ITEM_BYTES = {"single": 8, "double": 16}
+_HALF_ITEM_BYTES = {"Wilson": 4, "asqtad": 8}
+_HOP_ERRORS = {"half": 5e-4, "single": 1e-5, "double": 1e-12}
 # With every dot product fused into another pass: the hops onto a parity in an iteration, and the
-# vectors of one parity that are read or written beside each hop's source and result.
-_LEAST_WORK = {"bicgstab": (4, 17), "cg": (2, 9)}
+# vectors of one parity that are read or written beside each hop's source and result, and beside
+# the solution, which has at least single precision.
+_LEAST_WORK = {"bicgstab": (4, 15), "cg": (2, 7)}
 
 
 def lattice_on_gpu() -> Iterator[Row]:
@@ -70,32 +74,43 @@ def _rows(device: str, copy: float, power: int, *targets: Target | None) -> Iter
     gauge, sites = lattice.weak(SHAPE, strength=STRENGTH), math.prod(SHAPE)
     for name, fermion in FERMIONS.items():
         hops, solves = {}, {}
+        sizes = _ITEM_BYTES | ({"half": _HALF_ITEM_BYTES[name]} if device == "gpu" else {})
         with lattice.Dirac(gauge, fermion, device=device) as dirac:
             field, vector = _noise(dirac), math.prod(dirac.field_shape[4:])
-            for precision, item_bytes in _ITEM_BYTES.items():
+            for precision, item_bytes in sizes.items():
+                has_target = precision in _ITEM_BYTES
                 hop_bytes = dirac.link_bytes[precision] + 2 * vector * item_bytes
                 hops[precision] = ours = _hop(dirac, gauge, field, precision, power)
                 case, notes = f"{name} hops, {precision}", {"bytes a site": hop_bytes}
-                yield _against_copy(case, ours, sites * hop_bytes, copy, hop_target, notes)
+                target = hop_target if has_target else None
+                yield _against_copy(case, ours, sites * hop_bytes, copy, target, notes)
 
-                mode = "mixed" if precision == "single" else precision
-                solves[mode], last = _solve(dirac, gauge, field, mode)
-                count, vectors = _LEAST_WORK[last.method]
-                nbytes = sites // 2 * (count * hop_bytes + vectors * vector * item_bytes)
-                times = solves[mode].first_s, solves[mode].median_s
-                ours = Timed(*(each / last.iterations for each in times), solves[mode].runs)
-                case, notes = f"{name} {last.method} iteration, {mode}", {"count": last.iterations}
-                yield _against_copy(case, ours, nbytes, copy, iteration_target, notes)
-        yield Row(f"{name} solve, mixed", solves["mixed"], "double", solves["double"], mixed_target)
+                # The lowest precision is what "mixed", the default, iterates in.
+                mode = "mixed" if precision == min(sizes, key=dirac.link_bytes.get) else precision
+                solves[mode], ours, solutions = _solve(dirac, gauge, mode)
+                method, counts = solutions[0].method, [each.iterations for each in solutions]
+                count, vectors = _LEAST_WORK[method]
+                others = vector * (vectors * item_bytes + 2 * max(item_bytes, 8))
+                nbytes = sites // 2 * (count * hop_bytes + others)
+                case, notes = f"{name} {method} iteration, {precision}", {"counts": counts}
+                if precision == "single":
+                    notes["predicted_s"] = dirac.decomposition.predicted_s
+                target = iteration_target if has_target else None
+                yield _against_copy(case, ours, nbytes, copy, target, notes)
+        double = solves.pop("double")
+        for mode, ours in solves.items():
+            target = mixed_target if mode == "mixed" else None
+            yield Row(f"{name} solve, {mode}", ours, "double", double, target)
         with lattice.Dirac(gauge, fermion, device=device, grid=(2, 2, 2, 2), members=1) as dirac:
             for precision, whole in hops.items():
                 ours = _hop(dirac, gauge, field, precision, power)
                 case = f"{name} hops in 16 domains, {precision}"
-                yield Row(case, ours, "one domain", whole, domains_target)
+                target = domains_target if precision in _ITEM_BYTES else None
+                yield Row(case, ours, "one domain", whole, target)
 
 
-def _noise(dirac: lattice.Dirac) -> np.ndarray:
-    values = np.random.default_rng().standard_normal((*dirac.field_shape, 2))
+def _noise(dirac: lattice.Dirac, seed: int | None = None) -> np.ndarray:
+    values = np.random.default_rng(seed).standard_normal((*dirac.field_shape, 2))
     return values.view(np.complex128)[..., 0]
 
 
@@ -105,26 +120,32 @@ def _hop(dirac: lattice.Dirac, gauge: np.ndarray, field: Any, precision: str, po
     before = dirac.hop(field, power - 1, precision=precision, report=times.append)
     sites = sample(dirac.shape)
     expected = hops_at(sites, gauge, dirac.fermion, before)
-    check = close_to(expected, lambda x: x[tuple(sites)], 1e-5 if precision == "single" else 1e-12)
+    check = close_to(expected, lambda x: x[tuple(sites)], _HOP_ERRORS[precision])
     for _ in range(3):
         check(dirac.hop(field, power, precision=precision, report=times.append))
-    return Timed(times[0] / (power - 1), statistics.median(times[1:]) / power, len(times) - 1)
+    return _timed([times[0] / (power - 1), *(each / power for each in times[1:])])
 
 
 def _solve(
-    dirac: lattice.Dirac, gauge: np.ndarray, source: np.ndarray, precision: str
-) -> tuple[Timed, lattice.Solution]:
-    sites, fermion, times = sample(dirac.shape), dirac.fermion, []
+    dirac: lattice.Dirac, gauge: np.ndarray, precision: str
+) -> tuple[Timed, Timed, list[lattice.Progress]]:
+    """The time of a solve, and of an iteration. Each precision gets the same few sources."""
+    sites, fermion, solves = sample(dirac.shape), dirac.fermion, []
 
     def applied(x: np.ndarray) -> np.ndarray:
         return fermion.diagonal * x[tuple(sites)] + hops_at(sites, gauge, fermion, x)
 
-    check: Callable[[Any], None] = close_to(source[tuple(sites)], applied, 5 * TOLERANCE)
-    for _ in range(4 if dirac.decomposition.device == "gpu" else 2):
+    for seed in range(6 if dirac.decomposition.device == "gpu" else 2):
+        source = _noise(dirac, seed)
         solution = dirac.solve(source, precision=precision, tolerance=TOLERANCE)
-        check(solution.x)
-        times.append(solution.seconds)
-    return Timed(times[0], statistics.median(times[1:]), len(times) - 1), solution
+        close_to(source[tuple(sites)], applied, 5 * TOLERANCE)(solution.x)
+        solves.append(dataclasses.replace(solution, x=np.empty(0)))
+    whole, each = [x.seconds for x in solves], [x.seconds / x.iterations for x in solves]
+    return _timed(whole), _timed(each), solves
+
+
+def _timed(times: list[float]) -> Timed:
+    return Timed(times[0], statistics.median(times[1:]), len(times) - 1)
 
 
 ALL = (lattice_on_gpu, lattice_on_cpu, lattice_scaling)

@@ -55,7 +55,25 @@ def test_links_from_a_single_precision_file_are_whole_in_double():
 def test_far_time_slices():
     with lattice.Dirac(lattice.unit("2x2x2x12"), lattice.Wilson(300), device="cpu") as dirac:
         expected = reference.free_wilson_pion(dirac.shape, 300)
-        np.testing.assert_allclose(dirac.pion().correlator, expected, 1e-7)
+        for precision in ("half", "mixed"):
+            np.testing.assert_allclose(dirac.pion(precision=precision).correlator, expected, 1e-7)
+
+
+def test_half_precision_hands_over_where_it_gains_nothing():
+    gauge, fermion = case("staggered", SHAPE)[0], lattice.Staggered(1e-4)
+    with lattice.Dirac(gauge, fermion, device="cpu") as dirac:
+        b = noise(dirac.field_shape)
+        assert_close(times(matrix_of(gauge, fermion), dirac.solve(b, precision="half").x), b, 1e-10)
+
+
+def test_packed_values_keep_their_size_at_every_power_of_two():
+    with lattice.Dirac(*case("wilson", SHAPE)[:2], device="cpu") as dirac:
+        sites, rng = np.prod(SHAPE), np.random.default_rng(0)
+        edges = rng.choice([0, 1, -1, 1 - 2**-24, 2**-24 - 1, 1 - 2**-14, 0.7], (sites, 24))
+        sizes = 2.0 ** np.linspace(-105, 115, sites).round()[:, None]
+        field = (edges * sizes).view(complex).reshape(dirac.field_shape)
+        errors = (dirac.hop(field, 0, precision="half") - field).reshape(sites, -1)
+    assert (abs(errors.view(float)) <= 2**-13 * sizes).all()
 
 
 def test_shifts_and_the_pion():

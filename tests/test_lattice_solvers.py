@@ -14,6 +14,11 @@ import hybridsched as hs
 from hybridsched.apps import lattice
 
 each_precision = pytest.mark.parametrize("precision", ["half", "mixed", "double"])
+LOW = [
+    ("cpu", "mixed"),
+    *(pytest.param("gpu", x, marks=pytest.mark.gpu) for x in ("half", "mixed")),
+]
+each_low_precision = pytest.mark.parametrize(("where", "precision"), LOW)
 
 
 @pytest.fixture(scope="module", params=[*FERMIONS])
@@ -45,8 +50,25 @@ def test_the_reported_residual_is_the_true_one(problem, method, precision):
 
 def test_mixed_precision_keeps_its_directions(problem):
     dirac, _, b = problem
-    mixed, double = (dirac.solve(b, method="cg", precision=x) for x in ("mixed", "double"))
-    assert mixed.iterations <= 1.05 * double.iterations + 1
+    *lower, double = (dirac.solve(b, method="cg", precision=x) for x in ("half", "mixed", "double"))
+    assert max(each.iterations for each in lower) <= 1.05 * double.iterations + 1
+
+
+@each_precision
+def test_a_solve_repeats_its_bits(problem, precision):
+    dirac, _, b = problem
+    first = dirac.solve(b, precision=precision).x
+    dirac.solve(b, precision=precision, tolerance=0.1)
+    np.testing.assert_array_equal(dirac.solve(b, precision=precision).x, first)
+
+
+def test_half_precision_has_the_range_of_single(problem):
+    dirac, _, b = problem
+    sizes = 10.0 ** np.linspace(-25, 25, dirac.shape[0])
+    field = (b.T * sizes).T
+    for found, expected in zip(dirac.hop(field, 0, precision="half"), field):
+        assert_close(found.astype(complex), expected, 2e-4)
+    assert not dirac.hop(0 * b, precision="half").any()
 
 
 @each_precision
@@ -99,21 +121,26 @@ def test_a_tolerance_below_rounding_is_given_up_early(problem):
     assert caught.value.solution.iterations < 2000 and caught.value.solution.residual < 1e-13
 
 
+@each_low_precision
 @pytest.mark.parametrize(("mass", "site"), [(1e-3, 0), (1e-6, 1)])
-def test_light_staggered_quarks_get_past_the_rounding_of_the_schur_complement(mass, site, device):
+def test_light_staggered_quarks_get_past_the_schur_complements_rounding(
+    mass, site, where, precision
+):
     gauge, fermion = lattice.random("4x4x2x4", seed=1), lattice.Staggered(mass)
-    with lattice.Dirac(gauge, fermion, device=device) as dirac:
+    with lattice.Dirac(gauge, fermion, device=where) as dirac:
         b = np.zeros(dirac.field_shape)
         b[site, 0, 0, 0, 0] = 1
-        solution = dirac.solve(b, tolerance=1e-13)
+        solution = dirac.solve(b, tolerance=1e-13, precision=precision)
     assert residual(matrix_of(gauge, fermion), solution.x, b) <= 1.1e-13
 
 
+@each_low_precision
 @pytest.mark.parametrize(("mass", "tolerance"), [(1, 1e-12), (30, 1e-12), (1, 1e-8)])
-def test_far_time_slices_are_accurate_however_small(mass, tolerance, device):
-    shape, options = (2, 2, 2, 96), {"grid": "1x1x2x3", "members": 2, "device": device}
+def test_far_time_slices_are_accurate_however_small(mass, tolerance, where, precision):
+    members = 1 if precision == "half" else 2  # alone, a GPU runs ahead of its sums
+    shape, options = (2, 2, 2, 96), {"grid": "1x1x2x3", "members": members, "device": where}
     with lattice.Dirac(lattice.unit(shape), lattice.Wilson(mass), **options) as dirac:
-        found = dirac.pion((1, 0, 0, 5), tolerance=tolerance).correlator
+        found = dirac.pion((1, 0, 0, 5), tolerance=tolerance, precision=precision).correlator
     expected = reference.free_wilson_pion(shape, mass)
     assert expected.min() < 1e-28
     np.testing.assert_allclose(found, np.roll(expected, 5), 1e5 * tolerance)
@@ -126,22 +153,24 @@ def test_running_out_of_memory_is_our_error(monkeypatch):
         dirac.pion()
 
 
-def test_cg_takes_over_where_bicgstab_fails(device):
+@each_low_precision
+def test_cg_takes_over_where_bicgstab_fails(where, precision):
     gauge, fermion = lattice.weak("4x4x4x4", strength=0.35, seed=1), lattice.Wilson(-1.6)
-    with lattice.Dirac(gauge, fermion, device=device) as dirac:
+    with lattice.Dirac(gauge, fermion, device=where) as dirac:
         b = noise(dirac.field_shape)
         with pytest.raises(lattice.ConvergenceError, match="or use cg"):
-            dirac.solve(b, method="bicgstab", max_iterations=1000)
-        solution = dirac.solve(b)
+            dirac.solve(b, method="bicgstab", max_iterations=1000, precision=precision)
+        solution = dirac.solve(b, precision=precision)
     assert solution.method == "cg" and residual(matrix_of(gauge, fermion), solution.x, b) <= 1e-10
 
 
-def test_a_singular_operator_does_not_converge(device):
+@each_low_precision
+def test_a_singular_operator_does_not_converge(where, precision):
     free = lattice.unit("2x2x2x2"), lattice.Wilson(0)
-    with lattice.Dirac(*free, antiperiodic="", device=device) as dirac:
+    with lattice.Dirac(*free, antiperiodic="", device=where) as dirac:
         for source in (np.ones(dirac.field_shape), noise(dirac.field_shape)):
             with pytest.raises(lattice.ConvergenceError, match="did not converge"):
-                dirac.solve(source, max_iterations=700)
+                dirac.solve(source, max_iterations=700, precision=precision)
 
 
 def test_a_monitor_sees_progress_and_may_stop_a_solve(problem):

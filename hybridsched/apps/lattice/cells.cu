@@ -51,9 +51,8 @@ template <bool ONCE> INLINE void read(float2* values, const Fixed* cell, float u
     widen(values, fetch<ONCE>(&cell->words), unit);
 }
 
-constexpr unsigned LOWEST = 0x10001, EXPONENT = 0x7f800000;
-
 template <bool ONCE> INLINE void read(float2* values, const Packed* cell, float = 0) {
+    constexpr unsigned LOWEST = 0x10001, EXPONENT = 0x7f800000;
     const uint4 w = fetch<ONCE>(&cell->words);
     const unsigned nibbles =
         (w.x & LOWEST) + 2 * (w.y & LOWEST) + 4 * (w.z & LOWEST) + 8 * (w.w & LOWEST);

@@ -46,10 +46,8 @@ def order_sites(cut: Cut, rank: int, depth: int) -> list[Sites]:
     for axis in (3, 2, 1, 0):  # each axis's faces stay together, and with them their neighbours
         if cut.members[axis] > 1:
             border[(local[axis] < depth) | (local[axis] >= cut.box[axis] - depth)] = axis + 1
-    # Faces in time between the member's own domains would be packed with a stride otherwise.
-    time, length = local[3], cut.domain[3]
-    is_face = (length < cut.box[3]) & ((time + depth) % length < 2 * depth)
-    order = np.lexsort((is_face * (time + 1), local[1], local[0], border))
+    turns = _turns_in_plane(cut, depth)[coordinates[2], coordinates[3]]
+    order = np.lexsort((turns, local[1], local[0], border))
     parities = coordinates.sum(0)[order] % 2
     return [
         Sites(coordinates[:, places], places, int((border[places] == 0).sum()) // TILE * TILE)
@@ -66,7 +64,7 @@ def plan_halo(
     cut: Cut, rank: int, reaches: Sequence[int], sites: Sequence[Sites], parity: int
 ) -> Halo:
     targets, sources = sites[parity], sites[1 - parity]
-    keys = _Keys(cut)
+    keys = _Keys(cut, max(reaches))
     numbers = np.zeros(math.prod(cut.box), np.int32)
     numbers[sources.places] = np.arange(len(sources.places))
     table = np.zeros((room_for(sites), len(FACES) * len(reaches)), np.int32)
@@ -105,22 +103,32 @@ def plan_halo(
 
 
 class _Keys:
-    """Numbers a ghost by the other end's member, its face, its reader's domain and its site."""
+    """Numbers a ghost by the other end's member, its face, its site and its reader's domain."""
 
-    def __init__(self, cut: Cut) -> None:
-        self._cut, self._per_peer = cut, len(FACES) * math.prod((*cut.grid, *cut.shape))
+    def __init__(self, cut: Cut, depth: int) -> None:
+        self._cut, self._turns = cut, _turns_in_plane(cut, depth)
+        self._counts = len(FACES), *cut.shape[:2], self._turns.size, *cut.grid
+        self._per_peer = math.prod(self._counts)
 
     def __call__(
         self, other_end: np.ndarray, face: int, reader: np.ndarray, site: np.ndarray
     ) -> np.ndarray:
         cut = self._cut
         peer, domain = other_end // np.array(cut.box)[:, None], reader.T // cut.domain
-        within = np.ravel_multi_index((face, *domain.T, *site), (len(FACES), *cut.grid, *cut.shape))
+        turns = self._turns[site[2], site[3]]
+        within = np.ravel_multi_index((face, *site[:2], turns, *domain.T), self._counts)
         return np.ravel_multi_index(tuple(peer), cut.members) * self._per_peer + within
 
     def by_peer(self, ordered: np.ndarray) -> dict[int, slice]:
         found = np.unique(ordered // self._per_peer, return_index=True, return_counts=True)
         return {int(peer): slice(start, start + n) for peer, start, n in zip(*found)}
+
+
+def _turns_in_plane(cut: Cut, depth: int) -> np.ndarray:
+    """Of each z and t. Faces in time within a member come last, so that they have no stride."""
+    times, length = np.indices(cut.shape[2:])[1].ravel(), cut.domain[3]
+    is_face = (length < cut.box[3]) & ((times + depth) % length < 2 * depth)
+    return np.argsort(np.argsort(is_face * (times + 1), kind="stable")).reshape(cut.shape[2:])
 
 
 def _hops(reaches: Sequence[int]) -> Iterator[tuple[int, int, int]]:

@@ -17,7 +17,8 @@ _DROP, _HALF_DROP = 1e-4, 1e-3  # of the norm from its peak, at which a precisio
 MOST_UNCHECKED = 200
 # Between BiCGStab's residual and its shadow. Near the critical mass, starting again below these
 # took the fewest iterations.
-_LEAST_COSINE, _LEAST_DOUBLE_COSINE = 1e-7, 1e-9
+_LEAST_COSINES = {SINGLE: 1e-7, DOUBLE: 1e-9}
+_LEAST_HALF_SHARE = 1e-2  # of the cosine of two random vectors
 _LEAST_FIRST_COSINE = 1e-3  # in half precision, whose rounding hides a breakdown
 _NEAR_GOAL = 4.0
 _DRIFT = 4.0  # of the true norm over the iterated one, beyond which directions are worthless
@@ -128,13 +129,13 @@ def bicgstab(
     state, soon = _Refinement(system, x, b, goal, dtype, counter), system.soon
     r, step = state.r, state.step
     shadow, p, v, t = (system.new(dtype) for _ in range(4))
-    usual = _LEAST_DOUBLE_COSINE if dtype == DOUBLE else _LEAST_COSINE
+    usual = _LEAST_COSINES.get(dtype, _LEAST_HALF_SHARE / math.sqrt(system.unknowns))
     norm: Number = state.update()
     yield norm
     while True:  # it starts again where it breaks down, as it does at once for a point source
         soon("shadow = r; p = r", shadow=shadow, p=p, r=r)
         rho = shadow_norm = abs(known(norm))
-        least_cosine = _LEAST_FIRST_COSINE if is_half(dtype) else usual
+        least_cosine = max(usual, _LEAST_FIRST_COSINE * is_half(dtype))
         state.forget()
         while True:
             slope = system.products(v, p, shadow)[0]

@@ -1,5 +1,6 @@
 """The linear systems that the Krylov solvers see, in any precision."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ class System:
     def __init__(self, part: Part, parities: int, between: int) -> None:
         self.part, self.do, self.soon = part, part.do, part.soon
         self._parities, self._between = parities, between
+        self.unknowns = math.prod(part.problem.cut.shape) // 2 * parities * part.components
         self._scratches: dict[Any, Any] = {}
 
     def new(self, dtype: Any) -> Any:

@@ -48,7 +48,7 @@ def lattice(
     source: Annotated[str, typer.Option(help="The point source's x,y,z,t.")] = "0,0,0,0",
     grid: Annotated[Text, typer.Option(help="Domains along each axis, like 1x1x2x2.")] = None,
     method: Annotated[str, typer.Option(help="auto, cg or bicgstab.")] = "auto",
-    precision: Annotated[str, typer.Option(help="mixed or double.")] = "mixed",
+    precision: Annotated[str, typer.Option(help="mixed, half, single or double.")] = "mixed",
     tolerance: Annotated[float, typer.Option(help="Of the true, relative residual.")] = 1e-12,
     max_iterations: Annotated[int, typer.Option(help="Of each solve.")] = 20_000,
     out: Annotated[Path | None, typer.Option(help="Save the correlator: .csv or .json.")] = None,
