@@ -27,6 +27,9 @@ class Cpu:
     def ghost_size(self, components: int, dtype: np.dtype[Any]) -> int:
         return components
 
+    def packing(self, entries: np.ndarray) -> np.ndarray:
+        return entries
+
     def hops(
         self, table: np.ndarray, links: Sequence[Any], dtypes: Sequence[np.dtype[Any]]
     ) -> list["Hops"]:

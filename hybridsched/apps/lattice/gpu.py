@@ -40,6 +40,11 @@ class Gpu:
     def ghost_size(self, components: int, dtype: np.dtype[Any]) -> int:
         return components + (-components % gpu_source.PACKED_VALUES) * (dtype == PACKED)
 
+    def packing(self, entries: np.ndarray) -> tuple[Any, Any]:
+        """With its tiles in the order of their sites, so that it is one pass over the source."""
+        order = np.argsort(entries[::TILE], kind="stable").astype(np.int32)
+        return cupy.asarray(entries), cupy.asarray(order)
+
     def hops(
         self, table: np.ndarray, links: Sequence[Any], dtypes: Sequence[np.dtype[Any]]
     ) -> list["Hops"]:
@@ -143,9 +148,12 @@ class Hops:
         self.link_bytes = sum(each.values.nbytes for each in links) // sites
 
     def pack(self, sweep: Sweep, packing: Any, ghosts: Any) -> None:
-        arguments = ghosts, sweep.source, packing, self._real(sweep.sign), np.int32(len(packing))
+        count = len(packing[0])
+        numbers = self._real(sweep.sign), np.int32(count), self._gpu.turn()
         kernel = _hop_kernel(HopKernel(*self._kernel), "pack")
-        kernel((-(-len(packing) // HOP_THREADS),), (HOP_THREADS,), arguments)
+        kernel(
+            (-(-count // HOP_THREADS),), (HOP_THREADS,), (ghosts, sweep.source, *packing, *numbers)
+        )
 
     def sweep(self, sweep: Sweep, ghosts: Any, start: int, stop: int) -> list[Later]:
         sums, blocks = 2 * (sweep.against is not None), -(-(stop - start) // HOP_THREADS)

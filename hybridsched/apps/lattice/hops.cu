@@ -168,12 +168,14 @@ sweep(Cell* __restrict__ out, const Cell* __restrict__ source, const Cell* __res
 #endif
 }
 
-// An entry of the packing is eight times a site's number plus a face.
+// An entry of the packing is eight times a site's number plus a face. Warps take its tiles in the
+// given order.
 extern "C" __global__ void __launch_bounds__(THREADS)
-pack(Cell* __restrict__ ghosts, const Cell* __restrict__ source, const int* packing, real sign,
-     int count) {
-    const int number = blockIdx.x * THREADS + threadIdx.x;
-    if (number >= count) return;
+pack(Cell* __restrict__ ghosts, const Cell* __restrict__ source, const int* packing,
+     const int* order, real sign, int count, int backwards) {
+    const int turn = blockIdx.x * THREADS + threadIdx.x;
+    if (turn >= count) return;
+    const int number = order[(backwards ? count - 1 - turn : turn) / TILE] * TILE + turn % TILE;
     const int entry = packing[number];
     pair values[COMPONENTS], ghost[GHOST_VALUES] = {};
     load(values, source, entry >> 3);

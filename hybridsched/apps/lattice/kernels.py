@@ -61,6 +61,9 @@ class Kernels(Protocol):
     def ghost_size(self, components: int, dtype: np.dtype[Any]) -> int:
         """The elements that hold so many."""
 
+    def packing(self, entries: np.ndarray) -> Any:
+        """A halo's, as `Hops.pack` takes it."""
+
     def hops(
         self, table: np.ndarray, links: Sequence[Any], dtypes: Sequence[np.dtype[Any]]
     ) -> Sequence[Hops]:

@@ -17,7 +17,7 @@ _DROP, _HALF_DROP = 1e-4, 1e-3  # of the norm from its peak, at which a precisio
 MOST_UNCHECKED = 200
 # Between BiCGStab's residual and its shadow. Near the critical mass, starting again below these
 # took the fewest iterations.
-_LEAST_COSINES = {SINGLE: 1e-7, DOUBLE: 1e-9}
+_LEAST_COSINES = {SINGLE: 1e-6, DOUBLE: 1e-7}
 _LEAST_HALF_SHARE = 1e-2  # of the cosine of two random vectors
 _LEAST_FIRST_COSINE = 1e-3  # in half precision, whose rounding hides a breakdown
 _NEAR_GOAL = 4.0

@@ -50,7 +50,7 @@ class Part:
         self.sites = order_sites(cut, rank, problem.depth)
         self.room, self.components = room_for(self.sites), math.prod(fermion.site_shape)
         self._halos = [plan_halo(cut, rank, fermion.reaches, self.sites, x) for x in (EVEN, ODD)]
-        self._packings = [xp.asarray(each.packing) for each in self._halos]
+        self._packings = [kernels.packing(each.packing) for each in self._halos]
         self.dtypes = dict(zip(PRECISIONS, (kernels.half(self.components), SINGLE, DOUBLE)))
         count, face = max(each.ghosts for each in self._halos), fermion.face_components
         self._ghost_sizes = {x: kernels.ghost_size(face, x) for x in self.dtypes.values()}
