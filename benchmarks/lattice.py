@@ -78,12 +78,10 @@ def _rows(device: str, copy: float, power: int, *targets: Target | None) -> Iter
         with lattice.Dirac(gauge, fermion, device=device) as dirac:
             field, vector = _noise(dirac), math.prod(dirac.field_shape[4:])
             for precision, item_bytes in sizes.items():
-                has_target = precision in _ITEM_BYTES
                 hop_bytes = dirac.link_bytes[precision] + 2 * vector * item_bytes
                 hops[precision] = ours = _hop(dirac, gauge, field, precision, power)
                 case, notes = f"{name} hops, {precision}", {"bytes a site": hop_bytes}
-                target = hop_target if has_target else None
-                yield _against_copy(case, ours, sites * hop_bytes, copy, target, notes)
+                yield _against_copy(case, ours, sites * hop_bytes, copy, hop_target, notes)
 
                 # The lowest precision is what "mixed", the default, iterates in.
                 mode = "mixed" if precision == min(sizes, key=dirac.link_bytes.get) else precision
@@ -95,8 +93,7 @@ def _rows(device: str, copy: float, power: int, *targets: Target | None) -> Iter
                 case, notes = f"{name} {method} iteration, {precision}", {"counts": counts}
                 if precision == "single":
                     notes["predicted_s"] = dirac.decomposition.predicted_s
-                target = iteration_target if has_target else None
-                yield _against_copy(case, ours, nbytes, copy, target, notes)
+                yield _against_copy(case, ours, nbytes, copy, iteration_target, notes)
         double = solves.pop("double")
         for mode, ours in solves.items():
             target = mixed_target if mode == "mixed" else None
@@ -105,8 +102,7 @@ def _rows(device: str, copy: float, power: int, *targets: Target | None) -> Iter
             for precision, whole in hops.items():
                 ours = _hop(dirac, gauge, field, precision, power)
                 case = f"{name} hops in 16 domains, {precision}"
-                target = domains_target if precision in _ITEM_BYTES else None
-                yield Row(case, ours, "one domain", whole, target)
+                yield Row(case, ours, "one domain", whole, domains_target)
 
 
 def _noise(dirac: lattice.Dirac, seed: int | None = None) -> np.ndarray:

@@ -11,6 +11,8 @@ import pytest
 from lattice_cases import FERMIONS, assert_close, case, check_operator, matrix_of, noise, times
 
 from hybridsched.apps import lattice
+from hybridsched.apps.lattice import krylov
+from hybridsched.apps.lattice.kernels import PACKED, SINGLE
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and g++"
@@ -59,11 +61,20 @@ def test_far_time_slices():
             np.testing.assert_allclose(dirac.pion(precision=precision).correlator, expected, 1e-7)
 
 
-def test_half_precision_hands_over_where_it_gains_nothing():
-    gauge, fermion = case("staggered", SHAPE)[0], lattice.Staggered(1e-4)
+def test_mixed_is_half_on_large_lattices_and_single_starts_afresh_where_that_diverges(monkeypatch):
+    starts, bicgstab = [], krylov.bicgstab
+
+    def watched(system, x, b, goal, dtype, counter):
+        starts.append((dtype, x.get().any()))
+        return bicgstab(system, x, b, goal, dtype, counter)
+
+    monkeypatch.setattr(krylov, "bicgstab", watched)
+    monkeypatch.setattr("hybridsched.apps.lattice.solving._LEAST_HALF_SITES", np.prod(SHAPE))
+    gauge, fermion = lattice.weak(SHAPE, strength=0.35, seed=1), lattice.Wilson(-1.6)
     with lattice.Dirac(gauge, fermion, device="cpu") as dirac:
         b = noise(dirac.field_shape)
-        assert_close(times(matrix_of(gauge, fermion), dirac.solve(b, precision="half").x), b, 1e-10)
+        assert_close(times(matrix_of(gauge, fermion), dirac.solve(b).x), b, 1e-10)
+    assert starts[:2] == [(PACKED, False), (SINGLE, False)]
 
 
 def test_packed_values_keep_their_size_at_every_power_of_two():

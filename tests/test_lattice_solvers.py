@@ -62,7 +62,7 @@ def test_a_solve_repeats_its_bits(problem, precision):
     np.testing.assert_array_equal(dirac.solve(b, precision=precision).x, first)
 
 
-def test_half_precision_has_the_range_of_single(problem):
+def test_half_precision_keeps_each_sites_size(problem):
     dirac, _, b = problem
     sizes = 10.0 ** np.linspace(-25, 25, dirac.shape[0])
     field = (b.T * sizes).T

@@ -10,7 +10,7 @@ from hybridsched.apps.lattice.fermions import Fermion, Staggered, Wilson
 from hybridsched.errors import InputError
 
 _COMPLEX_BYTES, _CLOVER_COMPONENTS = 8, 36
-# The peak of a site, with both precisions' links, what they are built from and a solve; and that
+# The peak of a site, with each precision's links, what they are built from and a solve; and that
 # of a site in the margin, which only the building needs.
 _WILSON_BYTES, _CLOVER_BYTES, _STAGGERED_BYTES = (4200, 600), (6000, 1500), (7500, 2100)
 

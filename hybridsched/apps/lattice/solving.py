@@ -74,13 +74,13 @@ class Solve:
         self, solver: Solver, system: System, x: Any, b: Any, goal: float, is_tentative: bool
     ) -> Steps:
         """Where a precision's rounding allows no gain, the next takes over."""
-        counter, best = self.counter, math.inf
+        counter, best, first = self.counter, math.inf, 0.0
         start = best_at = counter.done
         for dtype in self._dtypes:
             drifts = at_first = counter.drifts
             for norm in solver(system, x, b, _MARGIN * goal, dtype, counter):
                 if norm < best / 2:
-                    best, best_at, drifts = norm, counter.done, counter.drifts
+                    best, best_at, drifts, first = norm, counter.done, counter.drifts, first or norm
                 idle = counter.done - best_at
                 is_stalled = best < _NEAR_ROUNDING * self.norm and idle > best_at - start
                 is_late = idle > _PATIENCE and (is_tentative or is_stalled) and not is_half(dtype)
@@ -93,6 +93,8 @@ class Solve:
                     best_at = counter.done
                     break
                 yield norm
+            if solver is krylov.bicgstab and norm > first:  # it has diverged from its start at zero
+                x.fill(0)
         return norm
 
     def _fail(self, norm: float) -> None:
