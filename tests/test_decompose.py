@@ -40,7 +40,7 @@ def test_the_cores_take_small_lattices_and_the_gpu_large_ones_that_fit():
 def test_one_device_takes_its_bytes_over_its_bandwidth_or_its_measured_time():
     stencil = replace(LARGE, sweeps=3, other_bytes=200, sums=0)
     assert on_gpus(stencil, 1, HOST).predicted_s == pytest.approx(
-        2**25 * 2000 / (0.75 * 2.9e12), 0.01
+        2**25 * 2000 / (0.95 * 2.9e12), 0.01
     )
     measured = replace(stencil, measured_s={2**20: 1e-3, 2**10: 1e-5})
     assert on_gpus(measured, 1, HOST).predicted_s == pytest.approx(32e-3 * 2000 / 600, 0.01)

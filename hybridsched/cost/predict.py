@@ -128,7 +128,7 @@ def _gemm_s(gemm: Gemm, dtype: DType, profile: Profile) -> float:
     elements = m * k * _span(gemm.batch, 1) + k * n * _span(gemm.batch, 2) + m * n * count
     memory_s = elements * dtype.itemsize / profile.memory_bytes_per_s
     if profile.kind == "cpu" and min(m, n) == count == 1:
-        rate = _READ_GAIN * max(profile.memory_bytes_per_s, profile.permute.rate)
+        rate = _READ_GAIN * profile.streaming_bytes_per_s
         return curve.latency_s + elements * dtype.itemsize / rate
     if profile.kind == "gpu" and dtype.char in "dD":
         loss *= _sustained_loss(gemm, dtype, curve(work))

@@ -93,6 +93,11 @@ class Profile:
     solvers: dict[str, Mapping[str, Solver]] = field(default_factory=dict, repr=False)
     """By dtype, then by routine. A dtype is measured when it is first needed."""
 
+    @property
+    def streaming_bytes_per_s(self) -> float:
+        """On many cores, the calibrated permutation is quicker than the plain copy."""
+        return max(self.memory_bytes_per_s, self.permute.rate)
+
 
 @dataclass(frozen=True)
 class Device:

@@ -13,7 +13,7 @@ _LETTER_S = 5e-5  # that a member spends on one; measured between CPU workers
 _NETWORK_S = 2e-4  # for a short letter to another host, through Dask; assumed
 _LAUNCHES_PER_SUM = 2  # of the kernels on vectors
 _PREPARING_S = 1e-5  # in Python, before each launch
-_SHARES_OF_BANDWIDTH = {"cpu": 0.4, "gpu": 0.75}  # measured on lattice QCD; assumed
+_SHARES_OF_BANDWIDTH = {"cpu": 0.8, "gpu": 0.95}  # measured on lattice QCD
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def iteration_s(
     interior = np.prod(np.maximum(1 - is_apart * reach / box, 0))
     face_bytes = stencil.face_bytes * sites * (is_cut * np.minimum(reach / domain, 2)).sum()
     sharing = Counter(each.name for each in devices)
-    slowest = min(devices, key=lambda x: x.profile.memory_bytes_per_s / sharing[x.name])
+    slowest = min(devices, key=lambda x: x.profile.streaming_bytes_per_s / sharing[x.name])
     profile, turns = slowest.profile, sharing[slowest.name]
     sweep_s = turns * _sweep_s(stencil, sites, profile)
     byte_s, launch_s = sweep_s / (sites * stencil.sweep_bytes), profile.launch_s + _PREPARING_S
@@ -84,7 +84,7 @@ def iteration_s(
 
 def _sweep_s(stencil: Stencil, sites: int, profile: Profile) -> float:
     if not stencil.measured_s:
-        bytes_per_s = _SHARES_OF_BANDWIDTH[profile.kind] * profile.memory_bytes_per_s
+        bytes_per_s = _SHARES_OF_BANDWIDTH[profile.kind] * profile.streaming_bytes_per_s
         return sites * stencil.sweep_bytes / bytes_per_s
     return Curve(*zip(*sorted(stencil.measured_s.items())))(sites)
 
