@@ -70,7 +70,7 @@ def test_mixed_is_half_on_large_lattices_and_single_starts_afresh_where_that_div
 
     monkeypatch.setattr(krylov, "bicgstab", watched)
     monkeypatch.setattr("hybridsched.apps.lattice.solving._LEAST_HALF_SITES", np.prod(SHAPE))
-    gauge, fermion = lattice.weak(SHAPE, strength=0.35, seed=1), lattice.Wilson(-1.6)
+    gauge, fermion = lattice.weak(SHAPE, strength=0.35, seed=1), lattice.Wilson(-2.5)
     with lattice.Dirac(gauge, fermion, device="cpu") as dirac:
         b = noise(dirac.field_shape)
         assert_close(times(matrix_of(gauge, fermion), dirac.solve(b).x), b, 1e-10)

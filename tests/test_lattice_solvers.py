@@ -155,7 +155,7 @@ def test_running_out_of_memory_is_our_error(monkeypatch):
 
 @each_low_precision
 def test_cg_takes_over_where_bicgstab_fails(where, precision):
-    gauge, fermion = lattice.weak("4x4x4x4", strength=0.35, seed=1), lattice.Wilson(-1.6)
+    gauge, fermion = lattice.weak("4x4x4x4", strength=0.35, seed=1), lattice.Wilson(-2.5)
     with lattice.Dirac(gauge, fermion, device=where) as dirac:
         b = noise(dirac.field_shape)
         with pytest.raises(lattice.ConvergenceError, match="or use cg"):
