@@ -46,12 +46,17 @@ INLINE int corner(int face, int spin) { return (CORNERS >> (4 * (face / 2 * 2 + 
 INLINE int partner(int face, int i) { return 6 + i / 2 * 2 + (corner(face, i % 2) >> 2); }
 INLINE int power(int face, int i) { return corner(face, i % 2) & 3; }
 
-// A ghost is h already.
+// A ghost is h already. Packing knows its face only when it runs, and an index that depended on
+// it would move the spinor out of the registers.
 INLINE void project(pair* half, const pair (&spinor)[12], int face, real sign) {
     const real s = face % 2 ? sign : -sign;
 #pragma unroll
-    for (int i = 0; i < 6; ++i)
-        half[i] = add_scaled(spinor[i], s, turned(spinor[partner(face, i)], power(face, i)));
+    for (int i = 0; i < 6; ++i) {
+        const pair first = spinor[6 + i / 2 * 2], second = spinor[7 + i / 2 * 2];
+        const bool is_second = partner(face, i) % 2;
+        const pair lower{is_second ? second.x : first.x, is_second ? second.y : first.y};
+        half[i] = add_scaled(spinor[i], s, turned(lower, power(face, i)));
+    }
 }
 
 INLINE void add_hop(pair (&sums)[12], const pair (&link)[3][3], const pair (&spinor)[12], int face,
@@ -179,8 +184,6 @@ pack(Cell* __restrict__ ghosts, const Cell* __restrict__ source, const int* pack
     const int entry = packing[number];
     pair values[COMPONENTS], ghost[GHOST_VALUES] = {};
     load(values, source, entry >> 3);
-#pragma unroll
-    for (int face = 0; face < FACES; ++face)
-        if (face == (entry & 7)) project(ghost, values, face, sign);
+    project(ghost, values, entry & 7, sign);
     store(ghosts, number, ghost);
 }

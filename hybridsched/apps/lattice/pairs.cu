@@ -17,7 +17,7 @@ template <class Pair> INLINE Pair add_product(Pair sum, Pair u, Pair v) {
 
 template <class Pair> INLINE Pair conjugate(Pair v) { return Pair{v.x, -v.y}; }
 
-// Times a power of i that is known when compiling.
+// Times a power of i.
 template <class Pair> INLINE Pair turned(Pair v, int power) {
     const Pair once = power & 1 ? Pair{-v.y, v.x} : v;
     return power & 2 ? Pair{-once.x, -once.y} : once;
