@@ -23,7 +23,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 # Long files start first, so that no process ends alone. The very first has Numba compile the
 # block kernels while the next ones need none; the others then find them on disk.
 FIRST = "block_contract service_faults dashboard deploy service_order cluster service_state"
-FIRST += " block_kernels service lattice_solvers dmrg cli contract"
+FIRST += " block_kernels service lattice_solvers lattice_cuda_on_host dmrg cli contract"
 
 settings.register_profile(
     "seeded",

@@ -4,8 +4,6 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
-#include <algorithm>
-#include <cmath>
 #include <cstdlib>
 #include <utility>
 
@@ -21,7 +19,8 @@ struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
-using std::max;
+#define fmaf __builtin_fmaf
+static unsigned max(unsigned x, unsigned y) { return x > y ? x : y; }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 

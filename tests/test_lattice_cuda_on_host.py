@@ -34,6 +34,9 @@ def _members_use_the_stand_in():
         spec.loader.exec_module(gpu)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hybridsched.apps.lattice.commands.kernels_for", kernels_for)
+        for module in (gpu, gpu.gpu_source):  # the threads take turns here, so fewer are quicker
+            patch.setattr(module, "FORMULA_THREADS", 128)
+            patch.setattr(module, "TOTAL_THREADS", 64)
         yield
 
 

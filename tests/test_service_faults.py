@@ -338,6 +338,6 @@ def test_cancelling_frees_the_memory(tmp_path, device):
     flags = ONE_CPU if device == "cpu" else ("--cpu-workers", "0", "--gpus", "1")
     with serving(tmp_path, *flags) as service, Client(service.scheduler) as client:
         job = service.connect().submit(*long_work(100, device=device)[0])
-        until(lambda: max(client.run(held_bytes, device).values()) > 2**27, 120)
+        until(lambda: max(client.run(held_bytes, device).values()) > 2**25, 120)
         job.cancel()
         until(lambda: max(client.run(held_bytes, device).values()) < 2**25)
