@@ -4,10 +4,17 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+from hybridsched.cli.results import check_file
 from hybridsched.errors import InputError
 from hybridsched.formats.files import replacing
 
 SUFFIXES = (".png", ".pdf", ".svg")
+
+
+def check(plot: Path | None) -> None:
+    check_file(plot, "--plot", SUFFIXES)
+    if plot:
+        check_installed()
 
 
 def check_installed() -> None:

@@ -68,7 +68,8 @@ def tomography(
 
     parse_options(None, "auto", device, memory_limit)
     check_one_place(in_process, scheduler, cpu_workers, gpus)
-    _check_paths(out, plot)
+    check_file(out, "--out", (".npz",))
+    figures.check(plot)
     system = load(file) if file else System()
     changes = {
         **{"diameter": diameter, "obstruction": obstruction, "r0": r0, "outer_scale": outer_scale},
@@ -92,13 +93,6 @@ def tomography(
         if path:
             write(result, path)
             output.note(f"saved to {path}")
-
-
-def _check_paths(out: Path | None, plot: Path | None) -> None:
-    check_file(out, "--out", (".npz",))
-    check_file(plot, "--plot", figures.SUFFIXES)
-    if plot:
-        figures.check_installed()
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

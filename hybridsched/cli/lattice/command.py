@@ -116,9 +116,7 @@ def lattice(
 
 def _check_paths(out: Path | None, plot: Path | None, save_gauge: Path | None) -> None:
     check_file(out, "--out", (".csv", ".json"))
-    check_file(plot, "--plot", figures.SUFFIXES)
-    if plot:
-        figures.check_installed()
+    figures.check(plot)
     if save_gauge:
         check_writable(save_gauge, "--save-gauge")
 
