@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from hybridsched.cost.stencils import Stencil
     from hybridsched.decomposition import decompose
     from hybridsched.formats import load, load_graph, load_network, save, save_graph, save_network
-    from hybridsched.interop import from_symmray, from_tenpy, to_symmray, to_tenpy
+    from hybridsched.interop.backend import adopt
+    from hybridsched.interop.conventions import einsum, ncon, tensordot
+    from hybridsched.interop.symmray_arrays import from_symmray, to_symmray
+    from hybridsched.interop.tenpy_arrays import from_tenpy, to_tenpy
     from hybridsched.model.blocks.legs import Leg
     from hybridsched.model.filler import Filler
     from hybridsched.model.singular import SingularError
@@ -71,6 +74,7 @@ __all__ = [
     "Task",
     "Timeline",
     "UnknownJobError",
+    "adopt",
     "compress",
     "compute",
     "connect",
@@ -78,6 +82,7 @@ __all__ = [
     "contract_many",
     "decompose",
     "eigh",
+    "einsum",
     "from_symmray",
     "from_tenpy",
     "lanczos",
@@ -86,6 +91,7 @@ __all__ = [
     "load",
     "load_graph",
     "load_network",
+    "ncon",
     "plan",
     "put",
     "qr",
@@ -95,6 +101,7 @@ __all__ = [
     "simulate",
     "sum_tasks",
     "svd",
+    "tensordot",
     "to_symmray",
     "to_tenpy",
 ]
@@ -104,7 +111,10 @@ _MODULES = {
     **dict.fromkeys(("Plan", "compute", "contract", "contract_many", "plan", "put"), "api"),
     **dict.fromkeys(("eigh", "qr", "svd"), "runtime.blocks.factorisations"),
     **dict.fromkeys(("load", "load_network", "save", "save_network"), "formats"),
-    **dict.fromkeys(("from_symmray", "from_tenpy", "to_symmray", "to_tenpy"), "interop"),
+    **dict.fromkeys(("from_symmray", "to_symmray"), "interop.symmray_arrays"),
+    **dict.fromkeys(("from_tenpy", "to_tenpy"), "interop.tenpy_arrays"),
+    **dict.fromkeys(("einsum", "ncon", "tensordot"), "interop.conventions"),
+    "adopt": "interop.backend",
     **dict.fromkeys(("load_graph", "save_graph"), "formats"),
     "Cluster": "runtime.cluster",
     "connect": "connecting",
@@ -127,11 +137,15 @@ _MODULES = {
     "Task": "model.task",
     "sum_tasks": "runtime.own_tasks.summing",
 }
+# What cotengra and opt_einsum look up in a backend beside contractions. They are not public.
+_PASSED_ON = "abs array log10 matmul max multiply reshape stack sum transpose"
 
 
 def __getattr__(name: str) -> Any:
     if name == "linalg":
         return importlib.import_module("hybridsched.linalg")
+    if name in _PASSED_ON.split():
+        return importlib.import_module("hybridsched.interop.backend").passed_on(name)
     if name not in _MODULES:
         raise AttributeError(f"module 'hybridsched' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"hybridsched.{_MODULES[name]}"), name)

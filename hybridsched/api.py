@@ -1,8 +1,8 @@
 """The public functions that work in the caller's process."""
 
 import numbers
-import os
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,17 +12,11 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Expression
 from hybridsched.model.subscripts import Subscripts, split_arguments
 from hybridsched.planning.tree import Tree, path_from_pairs
-from hybridsched.runtime.arrays import (
-    as_operand,
-    as_operands,
-    is_cupy,
-    make_resident,
-    overlaps,
-    signature,
-)
+from hybridsched.runtime.arrays import as_operand, as_operands, make_resident, signature
 from hybridsched.runtime.binding import Progress
 from hybridsched.runtime.call import Call, load_call
 from hybridsched.runtime.calls import (
+    clear_of,
     contract_together,
     contract_with,
     find_call,
@@ -30,17 +24,30 @@ from hybridsched.runtime.calls import (
     make_call,
     recent,
 )
+from hybridsched.runtime.contracting import contract_network, contract_other, learn, own_types
 from hybridsched.runtime.conversion import in_blocks
+from hybridsched.runtime.foreign import quimb_networks
+from hybridsched.runtime.foreign.calls import run_any
+from hybridsched.runtime.foreign.dlpack import (
+    detached,
+    exported,
+    first_library,
+    imported,
+    library_of,
+)
+from hybridsched.runtime.foreign.optimizers import as_path, is_shape, plain_arguments, shapes_of
 from hybridsched.runtime.lazy.array import Lazy
-from hybridsched.runtime.lazy.products import contracted, roots_of
+from hybridsched.runtime.lazy.products import roots_of
 from hybridsched.runtime.placement import Planned
 from hybridsched.runtime.recent import Recent
 from hybridsched.runtime.report import Report
 from hybridsched.runtime.request import Options, parse_device, parse_host_limit, parse_options
+from hybridsched.runtime.segments import path_of, subscripts_of
 from hybridsched.runtime.sparse import is_sparse, resident_sparse
 
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
+    from hybridsched.runtime.gradients.adjoints import Adjoint
     from hybridsched.runtime.lazy.local import GraphPlan
     from hybridsched.runtime.tuning.ahead import TunedStep
 
@@ -52,40 +59,47 @@ def contract(
     optimize: Any = "auto",
     device: str = "auto",
     memory_limit: int | str | None = None,
+    strip_exponent: bool = False,
 ) -> Any:
     """`numpy.einsum`, on whichever device finishes first.
 
     Give an equation and its operands, `contract("ab,bc->ac", a, b)`, or each operand followed
-    by its labels and then those of the output, `contract(a, ["i", "j"], b, ["j"], ["i"])`.
+    by its labels and then those of the output, `contract(a, ["i", "j"], b, ["j"], ["i"])`, or a
+    quimb `TensorNetwork`.
 
     `optimize` is "auto", "greedy", "optimal", "none", a time to search like "search:30s", or a
-    path in opt_einsum's format. `device` is "auto", "cpu" or "gpu". `memory_limit`, in bytes or
-    like "2GiB", bounds what is allocated on each device beside the operands and the result.
+    path, tree or optimizer of opt_einsum or cotengra. `device` is "auto", "cpu" or "gpu".
+    `memory_limit`, in bytes or like "2GiB", bounds what is allocated on each device beside the
+    operands and the result. With `strip_exponent` it gives `(mantissa, exponent)`, for values of
+    `mantissa * 10**exponent` that no dtype could hold.
 
-    The result is lazy if any operand is, else resident, else a CuPy array, else NumPy's.
-    With a `BlockTensor` among the operands it is one too, or a scalar if no index is left.
+    The result is lazy if any operand is, else resident, else PyTorch's or JAX's, else a CuPy
+    array, else NumPy's. With a `BlockTensor` among the operands it is one too, or a scalar if no
+    index is left.
     """
+    if len(arguments) < 3 and quimb_networks.is_network(arguments):
+        keywords = {"dtype": dtype, "device": device, "memory_limit": memory_limit}
+        return contract_network(arguments, out, strip_exponent, optimize, **keywords)
     subscripts, operands = split_arguments(arguments)
-    if Lazy in map(type, operands) or (out is not None and isinstance(out, str | os.PathLike)):
+    if type(optimize) is not str:
+        optimize = as_path(optimize, subscripts, operands)
+    if out is not None or strip_exponent or not own_types.issuperset(map(type, operands)):
         options = parse_options(dtype, optimize, device, memory_limit)
-        result = contracted(subscripts, operands, options, out)
-        return result if out is None else result.compute(out)
-    if out is not None:
-        operands = _clear_of(out, operands)
-    operands, layout = layout_of(operands, out)
+        return contract_other(subscripts, operands, options, out, strip_exponent)
+    operands, layout = layout_of(operands, None)
     try:
-        key = (subscripts, layout, dtype, optimize, device, memory_limit)
+        key: Hashable = (subscripts, layout, dtype, optimize, device, memory_limit)
         call = recent.get(key)
     except TypeError:  # a path as a list, or an option that is about to be refused
-        options = parse_options(dtype, optimize, device, memory_limit)
-        key = (subscripts, layout, options.dtype, options.optimize, device, options.memory_limit)
-        call = recent.get(key)
+        key = call = None
     if call is None:
         options = parse_options(dtype, optimize, device, memory_limit)
-        if out is None and (converted := in_blocks(subscripts, operands)) is not operands:
+        if key is None:
+            return contract_with(subscripts, operands, options)
+        if (converted := in_blocks(subscripts, operands)) is not operands:
             return contract_with(subscripts, converted, options)
-        call = find_call(key, subscripts, operands, out, options)
-    return call(operands, out)
+        call = find_call(key, subscripts, operands, None, options)
+    return call(operands, None)
 
 
 def contract_many(
@@ -107,17 +121,16 @@ def contract_many(
                 f"give a list of tuples like ('ab,bc->ac', a, b); item {number} is not a tuple"
             )
         requests.append(split_arguments(arguments))
-    lazies = {
-        number: contracted(*request, options)
-        for number, request in enumerate(requests)
-        if Lazy in map(type, request[1])
+    apart = {
+        number: contract_other(subscripts, operands, options, None, False)
+        for number, (subscripts, operands) in enumerate(requests)
+        if not own_types.issuperset(kinds := set(map(type, operands)))
+        and (Lazy in kinds or any(map(library_of, kinds)))
     }
-    if not lazies:
+    if not apart:
         return contract_together(requests, options)
-    others = iter(
-        contract_together([x for i, x in enumerate(requests) if i not in lazies], options)
-    )
-    return [lazies[i] if i in lazies else next(others) for i in range(len(requests))]
+    others = iter(contract_together([x for i, x in enumerate(requests) if i not in apart], options))
+    return [apart[i] if i in apart else next(others) for i in range(len(requests))]
 
 
 def compute(*arrays: Any, out: Any = None, **options: Any) -> tuple[Any, ...]:
@@ -151,14 +164,15 @@ def plan(
 
     Lazy arrays, alone or as operands, give a `GraphPlan`, and may have `compute`'s `host_limit`.
     """
+    plain, optimize = plain_arguments(arguments, optimize, are_shapes=True)
     options = parse_options(dtype, optimize, device, memory_limit)
-    if roots := roots_of(arguments, options):
+    if roots := roots_of(plain, options):
         from hybridsched.runtime.lazy import local
 
         return local.GraphPlan(roots, options, parse_host_limit(host_limit))
     if host_limit is not None:
         raise InputError("host_limit is for lazy arrays")
-    return make_plan(arguments, options, reused=True)
+    return make_plan(plain, options, reused=True)
 
 
 def put(array: Any, device: str = "auto") -> Any:
@@ -183,19 +197,55 @@ class Plan:
     def __init__(self, call: "Call | BlockCall", layout: Hashable = None) -> None:
         self._call, self._calls = call, Recent(16)
         self._calls.remember(layout, call, call.nbytes)
+        self._adjoint: Adjoint | None = None
 
-    def __call__(self, *operands: Any, out: Any = None, progress: Progress = None) -> Any:
+    def __call__(
+        self,
+        *operands: Any,
+        out: Any = None,
+        progress: Progress = None,
+        strip_exponent: bool = False,
+    ) -> Any:
         """`progress`, if given, is called with the share of the work that is done."""
-        arrays, layout = layout_of(operands if out is None else _clear_of(out, operands), out)
-        call = self._calls.get(layout)
-        if call is None and not isinstance(self._call, Call):
-            arrays, layout = layout_of(self._call.in_blocks(arrays), out)
-            call = self._calls.get(layout)
-        if call is None:
-            call = self._call.for_operands(arrays, out)
-            self._calls.remember(layout, call, call.nbytes)
-        self._call = call
-        return call(arrays, out, progress)
+        if out is None and not strip_exponent and own_types.issuperset(map(type, operands)):
+            call, arrays = self._bind(operands, None)
+            return call(arrays, None, progress)
+        if quimb_networks.is_network(operands):
+            operands = (*quimb_networks.scaled_arrays(operands[0]),)
+        if strip_exponent or Lazy in map(type, operands):
+            return contract_other(*self._request(operands), out, strip_exponent)
+        learn(map(type, operands))
+        return run_any(self._bind, operands, out, progress)
+
+    def vjp(self, cotangent: Any, *operands: Any, wrt: Any = None) -> tuple[Any, ...]:
+        """Each operand's gradient, given the gradient of some real loss with respect to the result.
+
+        For a result without axes, a `cotangent` of 1 gives the result's own gradients. `wrt` lists
+        the positions of the operands whose gradients are wanted. Complex values follow PyTorch: the
+        gradients are those of the real part of `vdot(cotangent, result)`. A block tensor's gradient
+        has its blocks, and lazy operands give lazy gradients.
+        """
+        from hybridsched.runtime import gradients
+
+        if len(operands) != (count := len(self._call.expression.shapes)):
+            raise InputError(
+                f"vjp takes a cotangent and then the plan's {count} operands, not {len(operands)}"
+            )
+        if not (wanted := _wanted(wrt, count)):
+            return ()
+        values, library = [*operands, cotangent], None
+        if not own_types.issuperset(map(type, values)):
+            if Lazy in map(type, values):
+                return gradients.lazy_gradients(self._stand_in(operands), values, wanted)
+            library = first_library(values)
+            learn(map(type, values))
+            values = imported(detached(values))
+        call, arrays = self._bind(values[:-1], None)
+        weights = as_operand(values[-1], "the cotangent")
+        self._adjoint = gradients.adjoint_of(call, arrays, weights, wanted)
+        given = arrays if isinstance(call, Call) else as_operands(values[:-1])
+        made = self._adjoint(given, arrays, weights)
+        return tuple([exported(each, library) for each in made] if library else made)
 
     def tune(self, *operands: Any) -> tuple["TunedStep", ...]:
         """Time generated kernels against the libraries now, rather than during repeated runs.
@@ -238,8 +288,13 @@ class Plan:
     def predicted_s(self) -> float:
         return self._call.schedule.predicted_s if self._call.schedule else 0.0
 
-    def report(self) -> Report:
-        return self._call.report()
+    def report(self, gradients: bool = False) -> Report:
+        """With `gradients`, that of the last `vjp`."""
+        if not gradients:
+            return self._call.report()
+        if self._adjoint is None:
+            raise InputError("the plan has computed no gradients yet")
+        return self._adjoint.report()
 
     def __repr__(self) -> str:
         return repr(self.report())
@@ -250,6 +305,38 @@ class Plan:
         if not isinstance(call, Call):
             return Plan, (call,)
         return _load_plan, (call.expression, call.options, call.tree, call.dtype)
+
+    def _bind(self, operands: Sequence[Any], out: Any) -> tuple[Any, Sequence[Any]]:
+        arrays, layout = layout_of(operands if out is None else clear_of(out, operands), out)
+        call = self._calls.get(layout)
+        if call is None and not isinstance(self._call, Call):
+            arrays, layout = layout_of(self._call.in_blocks(arrays), out)
+            call = self._calls.get(layout)
+        if call is None:
+            call = self._call.for_operands(arrays, out)
+            self._calls.remember(layout, call, call.nbytes)
+        self._call = call
+        return call, arrays
+
+    def _stand_in(self, operands: Sequence[Any]) -> Call:
+        """The call for arrays of these shapes and dtypes in host memory."""
+        if not isinstance(self._call, Call):
+            raise InputError("the plan was made for block tensors, which cannot be lazy")
+        arrays = [x if isinstance(x, Lazy) else as_operand(x, "an operand") for x in operands]
+        return self._call.for_operands([Planned(x.shape, x.dtype) for x in arrays], None)
+
+    def _request(self, operands: Sequence[Any]) -> tuple[Any, Sequence[Any], Options]:
+        """The contraction along its path, for the ways that do not run its call."""
+        if not isinstance(call := self._call, Call):
+            return call._subscripts, operands, call._on_its_path()
+        call.check_shapes(shapes_of(operands))
+        tree, sources = call.tree, range(len(operands))
+        subscripts = subscripts_of(call.expression, tree, sources, tree.output)
+        return (
+            subscripts,
+            operands,
+            replace(call.options, optimize=path_of(tree, sources, tree.steps)),
+        )
 
 
 def planned_operands(
@@ -272,20 +359,20 @@ def _load_plan(expression: Expression, options: Options, tree: Tree, dtype: DTyp
     return Plan(load_call(expression, options, tree, dtype))
 
 
-def _clear_of(out: Any, values: Sequence[Any]) -> list[Any]:
-    """Check `out`, and copy the operands that writing to it would change."""
-    if not (isinstance(out, np.ndarray) or is_cupy(out)):
-        raise InputError(f"out must be a NumPy or CuPy array, not {type(out).__name__}")
-    if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise InputError("out is read-only")
-    return [each.copy() if overlaps(each, out) else each for each in as_operands(values)]
+def _wanted(wrt: Any, count: int) -> tuple[int, ...]:
+    if wrt is None:
+        return tuple(range(count))
+    wanted = tuple(wrt) if isinstance(wrt, Iterable) else (None,)
+    if len(set(wanted)) < len(wanted) or not all(
+        isinstance(i, numbers.Integral) and 0 <= int(i) < count for i in wanted
+    ):
+        raise InputError(f"wrt must list distinct positions below {count}, not {wrt!r:.80}")
+    return tuple(map(int, wanted))
 
 
 def _planned(value: Any, dtype: DType, number: int) -> Any:
     if isinstance(value, Planned):
         return value
-    if not isinstance(value, tuple | list) or not all(
-        isinstance(extent, numbers.Integral) for extent in value
-    ):
+    if not is_shape(value):
         return as_operand(value, f"operand {number}")
     return Planned(tuple(map(int, value)), dtype)

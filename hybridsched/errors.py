@@ -9,6 +9,10 @@ class InputError(HybridschedError, ValueError):
     """An equation, operand, option or file is wrong."""
 
 
+class InputTypeError(InputError, TypeError):
+    """Wrong input for which NumPy raises a TypeError."""
+
+
 class MemoryLimitError(InputError, MemoryError):
     """The work cannot be made to fit the memory that it may use."""
 

@@ -8,6 +8,7 @@ from hybridsched.api import planned_operands
 from hybridsched.cost.machines import MachineProfile
 from hybridsched.errors import InputError
 from hybridsched.formats.machine_file import load_machine
+from hybridsched.runtime.foreign.optimizers import plain_arguments
 from hybridsched.runtime.lazy.planner import Wanted
 from hybridsched.runtime.lazy.products import roots_of
 from hybridsched.runtime.request import Options, parse_host_limit, parse_options
@@ -31,9 +32,10 @@ def simulate(
     `machine` is a YAML or JSON file, or what one would hold. `hosts` and `price_per_hour`, which
     is for each host, overrule it. Nothing runs, and no device of this machine is looked at.
     """
+    plain, optimize = plain_arguments(arguments, optimize, are_shapes=True)
     options = parse_options(dtype, optimize, device, memory_limit)
     profile = load_machine(machine, hosts, price_per_hour)
-    return simulate_on(profile, arguments, options, parse_host_limit(host_limit))
+    return simulate_on(profile, plain, options, parse_host_limit(host_limit))
 
 
 def simulate_on(

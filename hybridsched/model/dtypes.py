@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.errors import InputError
+from hybridsched.errors import InputError, InputTypeError
 
 DType = np.dtype[Any]
 
@@ -16,7 +16,7 @@ def numeric_dtype(dtype: Any, owner: str) -> DType:
     try:
         result = np.dtype(dtype)
     except (TypeError, ValueError):
-        raise InputError(f"{owner}: {dtype!r} is not a dtype") from None
+        raise InputTypeError(f"{owner}: {dtype!r} is not a dtype") from None
     if result.kind not in "biufc":
         raise InputError(f"{owner} has dtype {result}, which is not numeric")
     return result

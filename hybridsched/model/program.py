@@ -104,7 +104,8 @@ class Shortcut:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Only the last instruction writes the output; it adds to it when the run asks for that.
+    """The last instruction adds to the output when the run asks for that. Only a program that is
+    never asked, a tape's, has others that write there.
 
     A launch with several instructions holds only `Direct` ones, which are independent.
     """

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hybridsched.errors import InputError
+from hybridsched.errors import InputError, InputTypeError
 
 Labels = tuple[Hashable, ...]
 
@@ -60,7 +60,7 @@ def _label_list(labels: Any, owner: str) -> Labels:
         result = tuple(labels.tolist() if hasattr(labels, "tolist") else labels)
         hash(result)
     except TypeError:
-        raise InputError(
+        raise InputTypeError(
             f"the labels of {owner} must be a list of hashable values, not {labels!r:.80}"
         ) from None
     if sum(label is ... for label in result) > 1:

@@ -8,7 +8,7 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape, volume
 from hybridsched.model.program import Address, Instruction, Program
 from hybridsched.planning.arena import Arena
-from hybridsched.planning.drafts import Draft, Tensor
+from hybridsched.planning.drafts import Draft, Tensor, last_readers
 from hybridsched.planning.shortcuts import Span, find_spans
 
 # Steps that share a launch run early, so all their results are alive at once: keep them small.
@@ -73,7 +73,7 @@ class Drafted:
 
         def address(tensor: Tensor) -> Address:
             if tensor.buffer is not None:
-                return Address(tensor.buffer)
+                return Address(tensor.buffer, tensor.offset or 0)
             if tensor not in offsets:
                 offsets[tensor] = arena.take(self._nbytes(tensor))
             return Address(self.operands + 1, offsets[tensor] // dtype.itemsize)
@@ -88,14 +88,17 @@ class Drafted:
             return -self._nbytes(source) < offsets[source] - offsets[result] < self._nbytes(result)
 
         held_until = {x: span.stop - 1 for span in spans if holds for x in span.sources}
+        last_read = last_readers(groups)
         freed: dict[int, list[Tensor]] = {}
         launches, levels, kept_bytes = [], [], 0
         for number, group in enumerate(groups):
             launches.append(tuple(map(instruction, group)))
             levels.append(level_of[group[0].c])
-            for tensor in (x for each in group for x in each.sources if x.buffer is None):
+            for tensor in dict.fromkeys(x for each in group for x in each.sources):
+                if tensor.buffer is not None or last_read[tensor] > number:
+                    continue
                 if level_of[tensor] == levels[-1]:
-                    freed.setdefault(held_until.get(tensor, number), []).append(tensor)
+                    freed.setdefault(max(held_until.get(tensor, 0), number), []).append(tensor)
                 else:
                     kept_bytes = max(kept_bytes, self._nbytes(tensor))
             for tensor in freed.pop(number, ()):
@@ -124,16 +127,36 @@ class Drafted:
 
 
 def _shared_launches(drafts: Sequence[Draft], sizes: Shape) -> list[list[Draft]]:
-    """Small direct steps that need no large one go first, one launch for each depth."""
-    depth: dict[Tensor, int] = {}
-    early: dict[int, list[Draft]] = {}
-    late, made_here = [], {draft.c for draft in drafts}
+    """Small direct steps go first if they need no large one, and last if none needs them."""
+
+    def is_small(tensor: Tensor) -> bool:
+        return volume(tensor.labels, sizes) * tensor.splits <= _SHARED_LAUNCH_ELEMENTS
+
+    def may_share(draft: Draft) -> bool:
+        may_add = draft.c.buffer is not None and draft.c.offset is None
+        return is_small(draft.c) and not (draft.gemm or draft.permutes or may_add)
+
+    early, rest, waiting = [], [], set[Tensor]()
     for draft in drafts:
-        small = volume(draft.c.labels, sizes) * draft.c.splits <= _SHARED_LAUNCH_ELEMENTS
-        ready = all(each in depth or each not in made_here for each in draft.sources)
-        if small and ready and not (draft.gemm or draft.permutes) and draft.c.buffer is None:
-            depth[draft.c] = 1 + max(depth.get(each, 0) for each in draft.sources)
-            early.setdefault(depth[draft.c], []).append(draft)
+        if may_share(draft) and waiting.isdisjoint(draft.sources):
+            early.append(draft)
         else:
-            late.append([draft])
-    return [early[level] for level in sorted(early)] + late
+            rest.append(draft)
+            waiting.add(draft.c)
+    late, alone, needed = [], [], set[Tensor]()
+    for draft in reversed(rest):
+        if may_share(draft) and draft.c not in needed and all(map(is_small, draft.sources)):
+            late.append(draft)
+        else:
+            alone.append([draft])
+            needed.update(draft.sources)
+    return [*_by_depth(early), *alone[::-1], *_by_depth(late[::-1])]
+
+
+def _by_depth(drafts: Sequence[Draft]) -> list[list[Draft]]:
+    depth: dict[Tensor, int] = {}
+    launches: dict[int, list[Draft]] = {}
+    for draft in drafts:
+        depth[draft.c] = 1 + max(depth.get(each, 0) for each in draft.sources)
+        launches.setdefault(depth[draft.c], []).append(draft)
+    return [launches[level] for level in sorted(launches)]

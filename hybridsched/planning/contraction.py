@@ -70,5 +70,8 @@ class Contraction:
         if device.kind == "gpu" and not gpu_supports(self.dtype):
             raise DeviceError(f"a GPU has no {self.dtype} arithmetic")
         return compile_once(
-            self._compiled, device, arrays, lambda: Compiler(self, device, arrays).run()
+            self._compiled, device, arrays, lambda: self._compiler(device, arrays).run()
         )
+
+    def _compiler(self, device: Device, arrays: tuple[Operand, ...]) -> Compiler:
+        return Compiler(self, device, arrays)

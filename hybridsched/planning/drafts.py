@@ -1,5 +1,6 @@
 """Instructions whose layouts are still open."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hybridsched.model.network import Shape, volume
@@ -9,13 +10,15 @@ from hybridsched.planning.layouts import Layout, dense, loops, outermost_first
 
 @dataclass(eq=False)
 class Tensor:
-    """An operand or the output if it has a `buffer`, else an intermediate with one reader."""
+    """An operand or the output if it has a `buffer`, else an intermediate."""
 
     labels: tuple[int, ...]
     layout: Layout | None
-    """Open until the reader chooses it."""
+    """Open until a reader chooses it."""
     buffer: int | None = None
     splits: int = 1
+    offset: int | None = None
+    """In elements, for one of several results that share the output and never add to it."""
 
     def final_layout(self, sizes: Shape) -> Layout:
         return dense(self.labels, sizes) if self.layout is None else self.layout
@@ -44,6 +47,10 @@ class Draft:
         if a.splits > 1:
             return replace(kernel, summed=(Loop(a.splits, volume(a.labels, sizes), 0, 0),))
         return replace(kernel, splits=c.splits) if c.splits > 1 else kernel
+
+
+def last_readers(launches: Sequence[Sequence[Draft]]) -> dict[Tensor, int]:
+    return {x: i for i, launch in enumerate(launches) for each in launch for x in each.sources}
 
 
 def direct_kernel(a: Layout, b: Layout | None, c: Layout, sizes: Shape) -> Direct:

@@ -103,18 +103,23 @@ class Lowering:
         for step in tree.execution_order(self._sizes):
             self._step, node = step, tree.leaves + step
             left, right = (nodes.pop(child) for child in tree.steps[step])
-            kept = tuple(x for x in tree.terms[node] if self._sizes[x] > 1)
             if node in reader:
-                summed_next = set(kept).difference(tree.terms[tree.leaves + reader[node]])
-                if self._takes_any_layout(reader[node], node):
-                    summed_next = set()
-                nodes[node] = self._pair(left, right, kept, None, summed_next)
+                nodes[node] = self._for_reader(left, right, node, reader[node])
             else:
-                result = self._pair(left, right, kept, target, frozenset())
+                result = self._pair(left, right, self._kept(node), target, frozenset())
         kept = self._arrays[-1].labels
         return (
             self._direct(result, None, kept, target) if len(result.labels) > len(kept) else result
         )
+
+    def _kept(self, node: int) -> tuple[int, ...]:
+        return tuple(x for x in self._tree.terms[node] if self._sizes[x] > 1)
+
+    def _for_reader(self, left: Tensor, right: Tensor, node: int, step: int) -> Tensor:
+        """A node in a layout that suits the step that reads it."""
+        kept, read = self._kept(node), self._tree.terms[self._tree.leaves + step]
+        summed_next = set() if self._takes_any_layout(step, node) else set(kept).difference(read)
+        return self._pair(left, right, kept, None, summed_next)
 
     def _takes_any_layout(self, step: int, node: int) -> bool:
         """Whether the GPU's thin kernel, which follows any strides, will suit a node's reader."""

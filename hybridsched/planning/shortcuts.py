@@ -11,7 +11,7 @@ from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape, volume
 from hybridsched.model.problems import Problem, fused_axes
 from hybridsched.model.program import Address, Shortcut
-from hybridsched.planning.drafts import Draft, Tensor
+from hybridsched.planning.drafts import Draft, Tensor, last_readers
 
 LEAST_MULTIPLY_ADDS = 2**14
 """A smaller step takes no longer than calling it does."""
@@ -45,15 +45,21 @@ def find_spans(
     """Each large step with its permutations, and chains of steps whose entries fit on chip."""
     if dtype not in BLAS_DTYPES:
         return []
-    spans: list[Span] = []
+    spans, last_read = list[Span](), last_readers(launches)
+
+    def spanning(first: int, stop: int) -> Span | None:
+        if any(last_read.get(draft.c, 0) >= stop for (draft,) in launches[first : stop - 1]):
+            return None  # a later launch needs what the kernel would skip
+        return _span(launches, first, stop, sizes, dtype, profile)
+
     for first, stop in _steps(launches, level_of, sizes):
-        if (span := _span(launches, first, stop, sizes, dtype, profile)) is None:
+        if (span := spanning(first, stop)) is None:
             continue
         while spans and spans[-1].stop == span.first and spans[-1].result in span.sources:
             before = spans[-1]
             if level_of[before.result] != level_of[span.result]:
                 break
-            chain = _span(launches, before.first, stop, sizes, dtype, profile)
+            chain = spanning(before.first, stop)
             apart_s = sum(min(x.library_s, x.generated_s) for x in (before, span))
             if chain is None or chain.generated_s >= apart_s:
                 break

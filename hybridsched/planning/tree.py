@@ -4,12 +4,28 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from hybridsched.errors import InputError
 from hybridsched.model.network import Network, Shape, Term, volume
 
 Pairs = tuple[tuple[int, int], ...]
 """Steps by node number: the operands are nodes 0 to n - 1, and each step makes the next node."""
+
+
+class SlicedPath(tuple[tuple[int, ...], ...]):
+    """In opt_einsum's format, with an operand and its axis for each label that it expects cut."""
+
+    places: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def of(cls, steps: Sequence[Sequence[int]], places: Sequence[tuple[int, int]]) -> Self:
+        path = cls(map(tuple, steps or [(0,)]))
+        path.places = tuple(places)
+        return path
+
+    def slices(self, network: Network) -> Term:
+        return tuple([x for i, axis in self.places for x in network.inputs[i][axis : axis + 1]])
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from hybridsched.formats.outgoing import Upload, upload_of, upload_of_file
 from hybridsched.remote.job import JOBS, ServiceJob
 from hybridsched.remote.link import Link
 from hybridsched.runtime.arrays import make_resident
+from hybridsched.runtime.foreign.optimizers import plain_arguments
 from hybridsched.runtime.lazy.local import outs_for
 from hybridsched.runtime.lazy.outputs import checked_out
 from hybridsched.runtime.lazy.products import roots_of
@@ -63,15 +64,16 @@ class ServiceConnection:
         A second submission with the same `key` gives the first one's job. With `by_path`, the
         service reads the files of lazy arrays itself. `out` is filled by the job's `result`.
         """
+        plain, optimize = plain_arguments(arguments, optimize)
         options, outs = parse_options(dtype, optimize, device, memory_limit), []
         if out is not None:
-            roots = roots_of(arguments, options, True, out)
-            if roots[0] is not arguments[0]:  # a contraction, whose dtype `out` may have widened
+            roots = roots_of(plain, options, True, out)
+            if roots[0] is not plain[0]:  # a contraction, whose dtype `out` may have widened
                 options = replace(options, dtype=roots[0].dtype)
             given = zip(roots, outs_for(roots, out))
             outs = [None if each is None else checked_out(root, each) for root, each in given]
         query = _query(options, host_limit, name, priority)
-        return self._send(upload_of(arguments, by_path), query, key, outs)
+        return self._send(upload_of(plain, by_path), query, key, outs)
 
     def submit_file(
         self,

@@ -16,6 +16,7 @@ from hybridsched.cost.operation import HOST
 from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.dtypes import DType, gpu_supports, numeric_dtype
 from hybridsched.model.network import Shape, Term, fold
+from hybridsched.runtime.foreign.dlpack import imported, library_of
 from hybridsched.runtime.machine import CPU, this_machine
 
 if TYPE_CHECKING:
@@ -170,6 +171,8 @@ def is_cupy(value: object) -> bool:
 def as_operand(value: Any, owner: str) -> Any:
     if type(value) is np.ndarray or isinstance(value, Resident | Blocked) or is_cupy(value):
         return value
+    if library_of(value.__class__):
+        return imported([value], owner)[0]
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:

@@ -1,12 +1,12 @@
 """A dense contraction with its path, bound to one layout of its operands."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from hybridsched.errors import InputError
 from hybridsched.model.dtypes import DType, compute_dtype, result_dtype
-from hybridsched.model.network import Expression
+from hybridsched.model.network import Expression, Shape
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.tree import Tree
 from hybridsched.runtime import placement
@@ -43,6 +43,8 @@ class Call(Binding):
         self.tree = tree or find_tree(network, dtype, options, devices, reused)
         self.pairs = self.tree.steps
         self.work = Contraction(self.tree, network.sizes, dtype)
+        self.adjoints: dict[Hashable, Any] = {}
+        """The ways to its gradients that have been planned."""
         super().__init__(self.work, expression, result, operands, out, options, exact)
 
     def report(self) -> Report:
@@ -50,17 +52,19 @@ class Call(Binding):
 
     def for_operands(self, operands: Sequence[Any], out: Any) -> "Call":
         """The same path, for the same shapes."""
-        planned = self.expression.shapes
-        if len(operands) != len(planned):
-            raise InputError(f"the plan takes {len(planned)} operands, not {len(operands)}")
-        for i, (each, expected) in enumerate(zip(operands, planned)):
+        for i, each in enumerate(operands):
             if isinstance(each, Blocked):
                 raise InputError(f"operand {i} is a block tensor but was planned as dense")
-            if each.shape != expected:
-                raise InputError(
-                    f"operand {i} has shape {each.shape} but was planned as {expected}"
-                )
+        self.check_shapes([each.shape for each in operands])
         return Call(self.expression, operands, out, self.options, self.tree, exact=True)
+
+    def check_shapes(self, shapes: Sequence[Shape]) -> None:
+        planned = self.expression.shapes
+        if len(shapes) != len(planned):
+            raise InputError(f"the plan takes {len(planned)} operands, not {len(shapes)}")
+        for i, (shape, expected) in enumerate(zip(shapes, planned)):
+            if shape != expected:
+                raise InputError(f"operand {i} has shape {shape} but was planned as {expected}")
 
 
 def load_call(expression: Expression, options: Options, tree: Tree, dtype: DType) -> Call:

@@ -1,7 +1,7 @@
 """Finds the call for some operands among the recent ones, or makes it."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from hybridsched.cost.operation import HOST
 from hybridsched.errors import InputError
 from hybridsched.model.network import build_expression
 from hybridsched.model.subscripts import Subscripts
-from hybridsched.runtime.arrays import Blocked, Resident, as_operands, is_cupy, signature
+from hybridsched.runtime.arrays import Blocked, Resident, as_operands, is_cupy, overlaps, signature
 from hybridsched.runtime.call import Call
 from hybridsched.runtime.conversion import has_blocks, in_blocks
 from hybridsched.runtime.meter import metered
@@ -19,6 +19,9 @@ from hybridsched.runtime.request import Options
 
 if TYPE_CHECKING:
     from hybridsched.runtime.blocks.call import BlockCall
+
+Bind = Callable[[Sequence[Any], Any], tuple[Any, Sequence[Any]]]
+"""As `bind`, given the operands and `out`."""
 
 _ndarray, _cupy_types = np.ndarray, set[type]()
 recent, _direct = Recent(4096), Recent(4096)
@@ -88,11 +91,30 @@ def make_call(
     return Call(expression, operands, out, options, reused=reused, exact=exact)
 
 
-def contract_with(subscripts: str | Subscripts, values: Sequence[Any], options: Options) -> Any:
-    operands, layout = layout_of(values, None)
+def bind(
+    subscripts: str | Subscripts, options: Options, values: Sequence[Any], out: Any
+) -> tuple[Any, Sequence[Any]]:
+    """The call for these operands, and the arrays that it takes."""
+    operands, layout = layout_of(values if out is None else clear_of(out, values), out)
     key = subscripts, layout, options
     if (call := recent.get(key)) is None:
-        call = find_call(key, subscripts, operands, None, options)
+        if out is None and (converted := in_blocks(subscripts, operands)) is not operands:
+            return bind(subscripts, options, converted, None)
+        call = find_call(key, subscripts, operands, out, options)
+    return call, operands
+
+
+def clear_of(out: Any, values: Sequence[Any]) -> list[Any]:
+    """Check `out`, and copy the operands that writing to it would change."""
+    if not (isinstance(out, np.ndarray) or is_cupy(out)):
+        raise InputError(f"out must be a NumPy or CuPy array, not {type(out).__name__}")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise InputError("out is read-only")
+    return [each.copy() if overlaps(each, out) else each for each in as_operands(values)]
+
+
+def contract_with(subscripts: str | Subscripts, values: Sequence[Any], options: Options) -> Any:
+    call, operands = bind(subscripts, options, values, None)
     return call(operands, None)
 
 

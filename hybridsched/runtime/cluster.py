@@ -25,6 +25,7 @@ from hybridsched.model.dtypes import numeric_dtype
 from hybridsched.runtime import functions, roster
 from hybridsched.runtime.adoption import Recruiter
 from hybridsched.runtime.arrays import Blocked, as_operand, on_host
+from hybridsched.runtime.foreign.optimizers import plain_arguments
 from hybridsched.runtime.functions import Sent
 from hybridsched.runtime.jobs.conductor import Conductor
 from hybridsched.runtime.jobs.dispatch import Facilities
@@ -96,9 +97,10 @@ class Connection:
 
         Operands in memory are copied before this returns; workers read files themselves.
         """
+        plain, optimize = plain_arguments(arguments, optimize)
         options = parse_options(dtype, optimize, device, memory_limit)
         submission = Submission(self._facilities, self._members, options, Terms())
-        self._jobs.add(job := submission.start(arguments, out, host_limit))
+        self._jobs.add(job := submission.start(plain, out, host_limit))
         return job
 
     def call(

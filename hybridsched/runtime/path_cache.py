@@ -17,7 +17,14 @@ from hybridsched.planning import paths
 from hybridsched.planning.effort import Effort
 from hybridsched.planning.paths import Found
 from hybridsched.planning.slicing import fit_path
-from hybridsched.planning.tree import Pairs, Tree, build_tree, pairs_from_path, path_from_pairs
+from hybridsched.planning.tree import (
+    Pairs,
+    SlicedPath,
+    Tree,
+    build_tree,
+    pairs_from_path,
+    path_from_pairs,
+)
 from hybridsched.runtime import store
 from hybridsched.runtime.request import Options, Paths
 
@@ -44,7 +51,8 @@ def find_tree(
     """`devices` is called only if a search could pay. Each of the known `runs` repays more."""
     operands, optimize = len(network.inputs), options.optimize
     if not isinstance(optimize, str):
-        return build_tree(network, pairs_from_path(optimize, operands))
+        slices = optimize.slices(network) if isinstance(optimize, SlicedPath) else ()
+        return build_tree(network, pairs_from_path(optimize, operands), slices)
     if optimize == "none" or operands <= 2 or network.is_empty:
         return build_tree(network, paths.left_to_right(operands))
     if optimize == "greedy":

@@ -12,13 +12,19 @@ from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Network, Term, volume
 from hybridsched.model.units import format_bytes, format_seconds, parse_bytes
-from hybridsched.planning.tree import Pairs
+from hybridsched.planning.tree import Pairs, SlicedPath
 
 Path = tuple[tuple[int, ...], ...]
 
 _LONGEST_RUN_S = 3.156e7
 _SEARCH = re.compile(r"search:\s*([0-9]{1,9}\.?[0-9]*|\.[0-9]+)\s*(ms|s|min|h|)\s*")
 _SECONDS = {"ms": 1e-3, "": 1, "s": 1, "min": 60, "h": 3600}
+_THEIR_SEARCHES = {  # the names that opt_einsum and cotengra have for theirs
+    **dict.fromkeys(("auto-hq", "dp", "dynamic-programming", "optimal-outer", "hyper"), "auto"),
+    **dict.fromkeys(("branch-1", "branch-2", "branch-all"), "auto"),
+    **dict.fromkeys(("random-greedy", "random-greedy-128"), "auto"),
+    **dict.fromkeys(("eager", "opportunistic"), "greedy"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +85,10 @@ def _parse_optimize(optimize: Any) -> str | Path:
     if isinstance(optimize, str):
         if optimize in ("auto", "greedy", "optimal", "none") or _SEARCH.fullmatch(optimize):
             return optimize
+        if optimize in _THEIR_SEARCHES:
+            return _THEIR_SEARCHES[optimize]
+    elif isinstance(optimize, SlicedPath):
+        return optimize
     elif isinstance(optimize, Sequence):
         steps = optimize[1:] if optimize and str(optimize[0]) == "einsum_path" else optimize
         try:
@@ -86,8 +96,8 @@ def _parse_optimize(optimize: Any) -> str | Path:
         except TypeError:
             pass
     raise InputError(
-        "optimize must be 'auto', 'greedy', 'optimal', 'none', a time such as 'search:30s' "
-        f"or a path such as [(0, 1), (0, 1)], not {optimize!r:.80}"
+        "optimize must be 'auto', 'greedy', 'optimal', 'none', a time such as 'search:30s', "
+        f"a path such as [(0, 1), (0, 1)], a tree or an optimizer, not {optimize!r:.80}"
     )
 
 

@@ -94,6 +94,16 @@ def widening(one: Structure, other: Structure) -> tuple[Structure, Moves, Moves]
     return both, moves(one, places[: len(one.sectors)]), moves(other, places[len(one.sectors) :])
 
 
+def narrowing(source: Structure, target: Structure) -> Moves:
+    """The way for the blocks that two tensors on the same sectors have in common."""
+    places = distinct_rows(np.concatenate((source.sectors, target.sectors)))[1]
+    count = len(source.sectors)
+    _, here, there = np.intersect1d(places[:count], places[count:], True, return_indices=True)
+    volumes = np.diff(source.starts)[here, None]
+    unit = np.ones_like(volumes)
+    return Moves(volumes, source.starts[here], unit, target.starts[there], unit)
+
+
 def expand(firsts: Ints, counts: Ints) -> tuple[Ints, Ints]:
     """Ranges end to end: for each value, the number of its range and the value."""
     row = np.repeat(np.arange(len(counts)), counts)

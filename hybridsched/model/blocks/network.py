@@ -52,7 +52,7 @@ def build_block_network(
     structures = tuple(
         _aligned(operand, [shared[label] for label in axes])
         if isinstance(operand, Structure)
-        else _with_every_block(_plain_legs(number, operand, labelled, shared))
+        else with_every_block(_plain_legs(number, operand, labelled, shared))
         for number, (operand, axes) in enumerate(zip(operands, labelled.axes))
     )
     legs = tuple([shared[label] for label in range(len(names))])
@@ -151,7 +151,7 @@ def _plain_legs(
     return legs
 
 
-def _with_every_block(legs: Sequence[Leg]) -> Structure:
+def with_every_block(legs: Sequence[Leg]) -> Structure:
     return Structure(legs, (), allowed_sectors(legs, ()) if legs else np.empty((1, 0), np.int32))
 
 

@@ -1,7 +1,7 @@
 """Block contractions bound to their operands' structures and places, to run again and again."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -58,7 +58,9 @@ class BlockCall:
             raise InputError("block tensors never change, so their contraction takes no out")
         inner = BatchCall([make_request(subscripts, operands, options)], options, reused, exact)
         self._batch, self._binding = inner.batch, inner.binding
-        self.nbytes = inner.nbytes
+        self.nbytes, self.dtype = inner.nbytes, inner.batch.dtype
+        self.expression = inner.batch.networks[0].expression
+        self.adjoints: dict[Hashable, Any] = {}
         self._subscripts, self._options, self.pairs = subscripts, options, inner.batch.paths[0]
         self._described = [
             (x._make, form, x.dtype) if isinstance(x, Blocked) else (None, x.shape, x.dtype)

@@ -10,6 +10,7 @@ from hybridsched.cost.operation import HOST
 from hybridsched.cost.profile import NOMINAL_CPU, Profile
 from hybridsched.model.blocks.moves import Moves
 from hybridsched.model.blocks.program import BlockProgram
+from hybridsched.model.dtypes import DType
 from hybridsched.planning.blocks.copies import copy_jobs
 from hybridsched.planning.blocks.tiling import tile
 from hybridsched.runtime.arrays import homes
@@ -19,15 +20,21 @@ from hybridsched.runtime.machine import this_machine
 
 def run_moves(moves: Moves, sources: Sequence[Any], target: Any, adds: bool = False) -> None:
     """All arrays are in one home and of one dtype."""
-    home, jobs = homes(target)[0], copy_jobs(moves, len(sources), adds)
-    if len(jobs.index):
-        is_large = moves.elements * target.dtype.itemsize >= LEAST_SHARED_BYTES
-        threads = this_machine().cpu.team.threads if is_large else 1
-        program = tile(jobs, target.dtype, _nominal(home == HOST, threads), 0, {}).program(
-            len(sources)
-        )
-        # Woken, BLAS's threads would spin and hinder ours, which a factorisation needs next.
-        load_program(program, home, on_blas_threads=False)([*sources, target], None)
+    if run := load_moves(moves, len(sources), target.dtype, homes(target)[0], adds):
+        run([*sources, target], None)
+
+
+def load_moves(
+    moves: Moves, sources: int, dtype: DType, home: str, adds: bool = False
+) -> Run | None:
+    """None if there is nothing to copy."""
+    if not len((jobs := copy_jobs(moves, sources, adds)).index):
+        return None
+    is_large = moves.elements * dtype.itemsize >= LEAST_SHARED_BYTES
+    threads = this_machine().cpu.team.threads if is_large else 1
+    program = tile(jobs, dtype, _nominal(home == HOST, threads), 0, {}).program(sources)
+    # Woken, BLAS's threads would spin and hinder ours, which a factorisation needs next.
+    return load_program(program, home, on_blas_threads=False)
 
 
 def load_program(program: BlockProgram, home: str, on_blas_threads: bool = True) -> Run:

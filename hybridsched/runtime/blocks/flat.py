@@ -9,7 +9,7 @@ import numpy as np
 from hybridsched.cost.operation import HOST
 from hybridsched.model.blocks.moves import Moves
 from hybridsched.model.dtypes import DType
-from hybridsched.runtime.arrays import Resident, homes, on_host, reach
+from hybridsched.runtime.arrays import Resident, homes, is_cupy, on_host, reach
 from hybridsched.runtime.machine import this_machine
 
 Flat = Any
@@ -50,6 +50,26 @@ def apply(function: Callable[..., Any], *buffers: Flat) -> Flat:
     arrays = [array_in(each, home) for each in buffers]
     with computing(home):
         return like(function(*arrays), buffers)
+
+
+def bare(array: Any) -> Any:
+    """A resident's NumPy or CuPy array, never to be written, or a scalar as an array."""
+    if isinstance(array, Resident):
+        return array_in(array, home_of([array]))
+    return np.asarray(array) if isinstance(array, np.generic) else array
+
+
+def mapped(function: Callable[[Any], Any], array: Any) -> Any:
+    """As `apply`, for an array of any shape, which may also be CuPy's."""
+    if not is_cupy(array):
+        return apply(lambda x: function(x)[...], array)
+    (engine := this_machine().gpu(homes(array)[0])).wait_for_caller()
+    with engine.computing():
+        return function(array)
+
+
+def conjugate(array: Any) -> Any:
+    return mapped(np.conjugate, array) if array.dtype.kind == "c" else array
 
 
 def reduce(function: Callable[..., Any], *buffers: Flat) -> Any:
