@@ -8,6 +8,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
+from matlab_files import SAVERS
 
 import hybridsched as hs
 from hybridsched.errors import AccessError
@@ -184,6 +185,26 @@ def test_hdf5_forms_without_a_certain_target_are_refused(root, outside, monkeypa
     monkeypatch.setenv("HDF5_VDS_PREFIX", str(outside))
     with pytest.raises(AccessError, match="HDF5_VDS_PREFIX"):
         found("in.h5:/virtual", root)
+
+
+def test_matlab_files_are_read_under_the_roots_only(root, outside):
+    for folder, values in (root, VALUES), (outside, -VALUES):
+        for version, save in SAVERS.items():
+            save(folder / f"{version}.mat", x=values)
+    (root / "link.mat").symlink_to(outside / "v7.mat")
+    with h5py.File(root / "v7.3.mat", "a") as file:
+        file["near"] = h5py.ExternalLink("plain v7.3.mat", "x")
+        file["far"] = h5py.ExternalLink(outside / "plain v7.3.mat", "x")
+    late = found("v7.mat:x", root)
+    (root / "v7.mat").rename(root / "kept.mat")
+    (root / "v7.mat").symlink_to(outside / "v7.mat")
+    with pytest.raises(hs.InputError, match="leads outside"):
+        late.compute()
+    (root / "kept.mat").replace(root / "v7.mat")
+    for reference in *(f"{version}.mat:x" for version in SAVERS), "v7.3.mat:near":
+        assert_reads(reference, root)
+    leaving = [f"{outside}/{version}.mat:x" for version in SAVERS]
+    assert_refused_alike([*leaving, "link.mat", "v7.3.mat:far"], root, outside)
 
 
 def test_the_search_for_an_only_dataset_follows_no_link(root, outside):

@@ -217,6 +217,21 @@ def test_paths(name, reference):
     assert_tensors(load_network(referring_to(reference)), A)
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz_with_positional_arrays(save):
+    many = [np.full(2, float(i)) for i in range(12)]
+    save("net.npz", *many, equation=",".join("a" * 12))
+    assert_tensors(load_network("net.npz"), *many)
+    save("net.npz", "ab,bc->c", A, B)
+    assert_tensors(network := load_network("net.npz"), A, B)
+    assert network.subscripts.output == ("c",)
+    save("net.npz", B, equation="ab", t0=A)
+    assert_tensors(load_network("net.npz"), A)
+    save("one.npz", A)
+    for reference in "one.npz", "one.npz:arr_0":
+        assert_tensors(load_network(referring_to(reference)), A)
+
+
 def test_large_npy_is_mapped_read_only():
     large = np.arange(arrays.MEMORY_MAP_BYTES // 8, dtype=float).reshape(2, -1).T
     np.save("large.npy", large)
@@ -304,7 +319,9 @@ BAD_TENSORS = {
 }
 BAD_NPZ = {
     "t1 is missing": {"equation": "a,a", "t0": C, "t2": C},
-    "t0 is missing": {"equation": "a", "arr_0": C},
+    "t0 is missing": {"equation": "a,a", "arr_0": C, "t1": C},
+    "neither 'equation' nor": {"arr_0": C, "arr_1": C},
+    "'equation' occurs twice": {"equation": "a", "arr_0": "a", "arr_1": C},
     "terms for 1 operands": {"equation": "a", "t0": C, "t1": C},
     "'t0' occurs twice": {"equation": "a", "t0": C, "T0": C},
     "never unpickled": {"equation": "a", "t0": np.array([1, None])},

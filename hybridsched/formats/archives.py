@@ -4,10 +4,10 @@ import zipfile
 from typing import IO
 
 from hybridsched.errors import InputError, LimitError
+from hybridsched.storage.files import DEFLATE_RATIO
 from hybridsched.storage.numpy_files import as_archive
 
 _RECORD_BYTES = 128  # ours have up to 100 in the directory
-_DEFLATE_RATIO = 1032  # the most that the method can reach
 
 
 def open_limited(stream: IO[bytes], most_members: int) -> zipfile.ZipFile:
@@ -31,7 +31,7 @@ def unpacked_bytes(archive: zipfile.ZipFile) -> int:
 def check_sizes(archive: zipfile.ZipFile) -> None:
     end = archive.start_dir
     for info in sorted(archive.infolist(), key=lambda info: -info.header_offset):
-        ratio = 1 if info.compress_type == zipfile.ZIP_STORED else _DEFLATE_RATIO
+        ratio = 1 if info.compress_type == zipfile.ZIP_STORED else DEFLATE_RATIO
         if (
             info.header_offset + info.compress_size > end
             or info.file_size > ratio * info.compress_size

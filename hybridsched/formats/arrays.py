@@ -1,4 +1,4 @@
-"""Reads arrays from .npy, .npz, HDF5 and Zarr files, checking each header before its data."""
+"""Reads arrays from .npy, .npz, HDF5, Zarr and MATLAB files, each after its header's check."""
 
 import math
 import zipfile
@@ -10,14 +10,17 @@ import psutil
 from numpy.lib import format as npy
 
 from hybridsched.errors import InputError, LimitError
+from hybridsched.formats.allowance import Allowance
 from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Shape
 from hybridsched.model.units import MIB, format_bytes
+from hybridsched.storage import matlab_files
 from hybridsched.storage.files import file_bytes
 from hybridsched.storage.numpy_files import open_npz, read_header
+from hybridsched.storage.places import Place
 from hybridsched.storage.stored import Stored
 
-__all__ = ["as_tensor", "open_npz", "read_member", "read_npy", "read_stored"]
+__all__ = ["as_tensor", "open_npz", "read_member", "read_npy", "read_packed", "read_stored"]
 
 MEMORY_MAP_BYTES = 16 * MIB
 
@@ -51,6 +54,17 @@ def read_stored(stored: Stored) -> np.ndarray:
     """A copy, since writing to an HDF5 file may reuse the bytes under a memory map."""
     _check_memory(stored.nbytes)
     return np.array(stored.open())
+
+
+def read_packed(place: Place, allowance: Allowance) -> np.ndarray | None:
+    """A MATLAB variable that cannot be read by range, or None for any other array."""
+    if place.format != "mat" or not (layout := matlab_files.variable_layout(place)).is_packed:
+        return None
+    allowance.spend(layout.nbytes, "being compressed, it")
+    if place.roots is not None:  # the service's workers unpack it
+        return None
+    _check_memory(layout.nbytes)
+    return matlab_files.read_packed(place)
 
 
 def _check_header(stream: IO[bytes], size: int, expected: Shape | None = None) -> DType:

@@ -17,12 +17,14 @@ Document = dict[str, Any]
 GRAPH_FORMAT = "hybridsched graph"
 
 _KINDS: dict[str, Kind] = {".npz": "npz", ".json": "json", ".yaml": "yaml", ".yml": "yaml"}
+_TENSOR_SUFFIXES = (".npy", ".h5", ".hdf5", ".hdf", ".mat")
 
 
 def kind_of_file(path: Path, what: str) -> Kind:
     file_bytes(path)
     if (kind := _KINDS.get(path.suffix.lower())) is None:
-        raise InputError(f"the name of a {what} file ends in .npz, .json, .yaml or .yml")
+        advice = "; list this one under 'tensors' there" * (path.suffix.lower() in _TENSOR_SUFFIXES)
+        raise InputError(f"the name of a {what} file ends in .npz, .json, .yaml or .yml{advice}")
     return kind
 
 

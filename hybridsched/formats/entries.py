@@ -25,9 +25,11 @@ class Entries:
     def __init__(
         self, archive: zipfile.ZipFile, pattern: str, allowance: Allowance | None = None
     ) -> None:
-        members = ((re.sub(r"(?i)\.npy$", "", name), name) for name in archive.namelist())
         self._archive, self.allowance = archive, allowance or Allowance()
-        self.names = known_entries(members, pattern)
+        self.names = known_entries(self._keyed(archive), pattern)
+
+    def _keyed(self, archive: zipfile.ZipFile) -> list[tuple[str, str]]:
+        return [(re.sub(r"(?i)\.npy$", "", name), name) for name in archive.namelist()]
 
     def array(
         self, key: str, shape: Shape | None = None, max_bytes: float = math.inf

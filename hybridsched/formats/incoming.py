@@ -19,6 +19,7 @@ from hybridsched.formats.documents import Kind, graph_in, is_graph, parse_docume
 from hybridsched.formats.entries import Entries
 from hybridsched.formats.graph_nodes import Graph, read_graph
 from hybridsched.formats.members import Members
+from hybridsched.formats.network_entries import NetworkEntries
 from hybridsched.formats.network_file import (
     BLOCK_KEYS,
     NetworkFile,
@@ -172,7 +173,7 @@ def _of_archive(
     scratch: Path | None = None,
     verify: bool = True,
 ) -> list[Any]:
-    files.allowance.count(len(Entries(archive, "t[0-9]+(_values)?").names))
+    files.allowance.count(len(NetworkEntries(archive, "t[0-9]+(_values)?").names))
     files.allowance.spend(unpacked_bytes(archive), "its entries")
     check_sizes(archive)
     members = Members(archive, path, scratch, verify, _NAME)
@@ -203,7 +204,7 @@ def _light_archive(data: bytes) -> zipfile.ZipFile | None:
         archive = open_limited(io.BytesIO(data), _LIGHT_MEMBERS)
     except LimitError:
         return None
-    infos, dense = archive.infolist(), Entries(archive, "t[0-9]+").names.values()
+    infos, dense = archive.infolist(), NetworkEntries(archive, "t[0-9]+").names.values()
     deflated = sum(x.file_size for x in infos if x.compress_type != zipfile.ZIP_STORED)
     is_light = (
         unpacked_bytes(archive) <= _LIGHT_BYTES

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hybridsched.errors import LimitError
 from hybridsched.formats.arrays import as_tensor
-from hybridsched.formats.entries import Entries
+from hybridsched.formats.network_entries import NetworkEntries
 from hybridsched.formats.references import Tensor
 from hybridsched.model.dtypes import numeric_dtype
 from hybridsched.model.units import MIB, format_bytes
@@ -40,7 +40,7 @@ class Members:
     ) -> None:
         self._archive, self._path, self._scratch = archive, path, scratch
         self._verify, self._shown = verify, shown
-        self._entries = Entries(archive, "t[0-9]+")
+        self._entries = NetworkEntries(archive, "t[0-9]+")
         sizes = {key: archive.getinfo(name).file_size for key, name in self._entries.names.items()}
         self._large: set[str] = set()
         if sum(sizes.values()) > LOADED_BYTES:

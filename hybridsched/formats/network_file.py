@@ -15,6 +15,8 @@ from hybridsched.formats.arrays import as_tensor, open_npz
 from hybridsched.formats.documents import Document, graph_in, is_graph, kind_of_file, read_document
 from hybridsched.formats.entries import Entries, known_entries, read_version
 from hybridsched.formats.labels import LABEL_KEYS, read_shapes, read_subscripts
+from hybridsched.formats.matlab_operands import check_added_axes, labelled_items
+from hybridsched.formats.network_entries import NetworkEntries
 from hybridsched.formats.references import ArrayFiles, Tensor
 from hybridsched.formats.tensor_file import COMPACT_KEYS, holds_tensor
 from hybridsched.model.network import Shape, build_expression
@@ -58,7 +60,8 @@ class NetworkFile:
 def load_network(path: str | os.PathLike[str], *, lazy: bool = False) -> NetworkFile:
     """Read an .npz, .json or .yaml network, or raise an InputError with the file and the cause.
 
-    With `lazy`, the tensors in .npy, HDF5 and Zarr files are lazy arrays, and are not read.
+    With `lazy`, the tensors in .npy, HDF5, Zarr and uncompressed or -v7.3 MATLAB files are lazy
+    arrays, and are not read.
     """
     file = as_path(path)
     with reading(str(file)):
@@ -79,7 +82,7 @@ def network_in_archive(
     read_dense: Callable[[str], Tensor] | None = None,
 ) -> NetworkFile:
     """`read_dense` reads the tensors of a network that has no block tensors."""
-    header = Entries(archive, _SHARED_KEYS)
+    header = NetworkEntries(archive, _SHARED_KEYS)
     if not header.names.keys() & LABEL_KEYS and holds_tensor(archive):
         raise InputError("holds one block tensor, not a network; hybridsched.load reads it")
     written, keys = header.plain("format_version"), f"t[0-9]+|{_CHARGE_KEYS}"
@@ -88,7 +91,8 @@ def network_in_archive(
     elif read_version(written, COMPACT_VERSION, "networks") == COMPACT_VERSION:
         keys += f"|{_COMPACT_KEYS}"
     subscripts = read_subscripts({key: header.plain(key) for key in LABEL_KEYS}, allowance)
-    tensors = _read_members(Entries(archive, keys, allowance), len(subscripts.inputs), read_dense)
+    entries = NetworkEntries(archive, keys, allowance)
+    tensors = _read_members(entries, len(subscripts.inputs), read_dense)
     build_expression(subscripts, shapes := tuple(t.shape for t in tensors))
     return NetworkFile(subscripts, shapes, tensors)
 
@@ -110,15 +114,18 @@ def network_in_document(document: Document, files: ArrayFiles) -> NetworkFile:
         return NetworkFile(subscripts, declared, None)
     if not isinstance(items, list):
         raise InputError(f"'tensors' must be a list, one item a term, not {reprlib.repr(items)}")
-    tensors = files.tensors(items)
+    labelled = labelled_items(items, subscripts, files)
+    tensors = files.tensors([labelled.get(i, item) for i, item in enumerate(items)])
     for i, (tensor, shape) in enumerate(zip(tensors, declared or ())):
         if tensor.shape != shape:
             raise InputError(f"tensor {i} has shape {tensor.shape} but 'sizes' gives {shape}")
     shapes = tuple([t.shape for t in tensors])
-    if is_kept and sum(map(len, shapes)) <= _KEPT_CHARACTERS:
+    if is_kept and not labelled and sum(map(len, shapes)) <= _KEPT_CHARACTERS:
         _check_kept(equation, shapes)
     else:
-        build_expression(subscripts, shapes)
+        expression = build_expression(subscripts, shapes)
+        for i in labelled:
+            check_added_axes(expression, i, items[i], files)
     return NetworkFile(subscripts, shapes, tensors)
 
 

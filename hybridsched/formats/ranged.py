@@ -7,7 +7,7 @@ from typing import Any
 
 from hybridsched.formats.allowance import Allowance
 from hybridsched.formats.archives import open_limited, unpacked_bytes
-from hybridsched.formats.arrays import as_tensor, read_member, read_stored
+from hybridsched.formats.arrays import as_tensor, read_member, read_packed, read_stored
 from hybridsched.formats.references import ArrayFiles, Tensor
 from hybridsched.formats.tensor_file import holds_tensor, read_tensor
 from hybridsched.runtime.arrays import Blocked
@@ -26,6 +26,8 @@ class RangedFiles(ArrayFiles):
 
     def _read(self, place: Place) -> Tensor:
         place = replace(place, path=place.path.absolute())
+        if (array := read_packed(place, self.allowance)) is not None:
+            return array
         if place.format != "npz":
             return lazy(inspect(place))
         token = file_token(confined(place.path, place.roots).stat())
@@ -33,7 +35,7 @@ class RangedFiles(ArrayFiles):
         if not place.key and holds_tensor(archive):
             return self._blocks(archive)
         name = find_member(archive, place.key)
-        if (layout := member_layout(archive, name)).offset is None:
+        if (layout := member_layout(archive, name)).is_packed:
             self.allowance.spend(archive.getinfo(name).file_size, "being compressed, it")
             if place.roots is None:
                 return as_tensor(read_member(archive, name))

@@ -10,13 +10,20 @@ import numpy as np
 
 from hybridsched.errors import InputError
 from hybridsched.formats.allowance import Allowance
-from hybridsched.formats.arrays import as_tensor, open_npz, read_member, read_npy, read_stored
+from hybridsched.formats.arrays import (
+    as_tensor,
+    open_npz,
+    read_member,
+    read_npy,
+    read_packed,
+    read_stored,
+)
 from hybridsched.formats.encoded import decoded
 from hybridsched.formats.literals import parse_number, parse_tensor
 from hybridsched.formats.tensor_file import holds_tensor, read_tensor
 from hybridsched.storage.files import reading
-from hybridsched.storage.numpy_files import member_name
-from hybridsched.storage.places import Place, find_place
+from hybridsched.storage.numpy_files import find_member
+from hybridsched.storage.places import FORMS, Place, find_place
 from hybridsched.storage.stored import inspect
 
 if TYPE_CHECKING:
@@ -60,13 +67,15 @@ class ArrayFiles(ExitStack):
         self.allowance.spend(array.nbytes, "its values")
         return array
 
+    def is_matlab(self, item: Any) -> bool:
+        if not isinstance(item, str) or ".mat" not in item.lower():
+            return False
+        return (place := self._find(item)) is not None and place.format == "mat"
+
     def _follow(self, reference: str) -> Tensor:
         if reference not in self._arrays:
             if not (place := self._find(reference)):
-                raise InputError(
-                    f"{reference!r:.200} is neither a number nor a path "
-                    "like a.npy, blocks.npz, data.npz:key, data.h5:/group/name or a.zarr"
-                )
+                raise InputError(f"{reference!r:.200} is neither a number nor a path like {FORMS}")
             with reading(str(place)):
                 self._arrays[reference] = self._read(place)
         return self._arrays[reference]
@@ -83,6 +92,8 @@ class ArrayFiles(ExitStack):
         return self._archives[place.path]
 
     def _read(self, place: Place) -> Tensor:
+        if (array := read_packed(place, self.allowance)) is not None:
+            return array
         if self._lazy and place.format != "npz":
             from hybridsched.runtime.lazy.array import Lazy, Leaf
 
@@ -95,4 +106,4 @@ class ArrayFiles(ExitStack):
         archive = self._archive(place)
         if not place.key and holds_tensor(archive):
             return read_tensor(archive)
-        return as_tensor(read_member(archive, member_name(archive, place.key)))
+        return as_tensor(read_member(archive, find_member(archive, place.key)))

@@ -10,6 +10,9 @@ from typing import IO
 
 from hybridsched.errors import InputError
 
+DEFLATE_RATIO = 1032
+"""The most by which that method can shrink data."""
+
 
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):

@@ -4,8 +4,8 @@ import functools
 import os
 import reprlib
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -23,18 +23,23 @@ _LOCK_WAIT_S = 2.0  # other jobs hold a file only while they read one window
 
 
 @contextmanager
+def open_items(path: Path, roots: Roots) -> Iterator[tuple[Any, Callable[[str], Any]]]:
+    """The file, and what finds a key in it without leaving the roots."""
+    if roots is None:
+        with _open_file(path, "r") as file:
+            yield file, file.get
+    else:
+        with _confined_files(roots) as files:
+            yield files.file(path), functools.partial(files.get, path)
+
+
+@contextmanager
 def open_dataset(path: Path, key: str, roots: Roots = None) -> Iterator[Any]:
     """The file is not kept open, since its lock would stop anyone from writing to it."""
     import h5py
 
-    with ExitStack() as stack:
-        if roots is None:
-            file = stack.enter_context(_open_file(path, "r"))
-            dataset = file.get(key or _only_dataset(file))
-        else:
-            files = stack.enter_context(_confined_files(roots))
-            file = files.file(path)
-            dataset = files.get(path, key or _only_dataset(file))
+    with open_items(path, roots) as (file, get):
+        dataset = get(key or _only_dataset(file))
         if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
             raise InputError(f"no dataset at {key!r}; the root holds {reprlib.repr(list(file))}")
         yield dataset
@@ -48,18 +53,23 @@ def dataset_token(path: Path, key: str, roots: Roots) -> str:
 
 
 def dataset_layout(path: Path, key: str, roots: Roots = None) -> Layout:
-    import h5py
-
     with open_dataset(path, key, roots) as dataset:
         # The string of a dtype drops h5py's notes on it, such as the names of an enumeration.
         dtype = np.dtype(dataset.dtype.str) if dataset.dtype.kind in "biufc" else dataset.dtype
-        is_plain = (
-            dataset.id.get_create_plist().get_layout() == h5py.h5d.CONTIGUOUS
-            and dataset.id.get_storage_size() == dataset.nbytes > 0
-            and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
-            and os.path.samefile(dataset.file.filename, path)  # a link may lead to another file
-        )
-        return Layout(dataset.shape, dtype, dataset.id.get_offset() if is_plain else None)
+        return Layout(dataset.shape, dtype, plain_offset(dataset, dtype, path))
+
+
+def plain_offset(dataset: Any, dtype: np.dtype[Any], path: Path) -> int | None:
+    """Where the values lie in the file, if they can be memory-mapped as `dtype`."""
+    import h5py
+
+    is_plain = (
+        dataset.id.get_create_plist().get_layout() == h5py.h5d.CONTIGUOUS
+        and dataset.id.get_storage_size() == dataset.nbytes > 0
+        and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
+        and os.path.samefile(dataset.file.filename, path)  # a link may lead to another file
+    )
+    return dataset.id.get_offset() if is_plain else None
 
 
 def check_dataset_target(path: Path, key: str) -> None:

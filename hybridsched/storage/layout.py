@@ -18,6 +18,12 @@ class Layout(NamedTuple):
     offset: int | None = None
     """Of the first element in the file, if all lie there uncompressed and end to end."""
     fortran: bool = False
+    is_packed: bool = False
+    """Whether it can only be read whole."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def strides(self) -> Shape:

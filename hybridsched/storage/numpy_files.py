@@ -77,7 +77,7 @@ def member_layout(archive: zipfile.ZipFile, name: str) -> Layout:
     with archive.open(info) as member:
         layout = read_header(member, info.file_size)
     if info.compress_type != zipfile.ZIP_STORED:
-        return layout._replace(offset=None)
+        return layout._replace(offset=None, is_packed=True)
     assert stream is not None
     stream.seek(info.header_offset)
     start = sum(_ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))) + stream.tell()

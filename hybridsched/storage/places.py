@@ -11,12 +11,14 @@ from hybridsched.errors import InputError
 from hybridsched.storage.confinement import Roots, confined, is_allowed, refusal
 from hybridsched.storage.files import as_path
 
-Format = Literal["npy", "npz", "hdf5", "zarr"]
+Format = Literal["npy", "npz", "hdf5", "zarr", "mat"]
 
-_CONTAINER = re.compile(r"\.(npz|h5|hdf5|hdf|zarr)[/\\]*\s*(:|$)", re.IGNORECASE)
-_URL = re.compile(r"(?![^:]*\.(h5|hdf5?|zarr|npz):)[a-z][a-z0-9+.-]+:(//|:)", re.IGNORECASE)
+FORMS = "a.npy, data.npz:key, data.h5:/group/name, data.mat:name or a.zarr"
+
+_CONTAINER = re.compile(r"\.(npz|h5|hdf5|hdf|zarr|mat)[/\\]*\s*(:|$)", re.IGNORECASE)
+_URL = re.compile(r"(?![^:]*\.(h5|hdf5?|zarr|npz|mat):)[a-z][a-z0-9+.-]+:(//|:)", re.IGNORECASE)
 _MAX_REFERENCE_LENGTH = 4096
-_FORMATS: dict[str, Format] = {"npz": "npz", "zarr": "zarr"}
+_FORMATS: dict[str, Format] = {"npz": "npz", "zarr": "zarr", "mat": "mat"}
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,7 @@ def parse_place(reference: object) -> Place:
     text = reference if isinstance(reference, str) else str(as_path(reference))
     if place := find_place(Path.cwd(), os.path.expanduser(text.strip())):
         return place
-    raise InputError(
-        f"{text!r:.200} is not a path like a.npy, data.npz:key, data.h5:/group/name or a.zarr"
-    )
+    raise InputError(f"{text!r:.200} is not a path like {FORMS}")
 
 
 def find_under(roots: tuple[Path, ...], reference: str) -> Place | None:

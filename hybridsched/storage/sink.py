@@ -98,6 +98,8 @@ class Sink:
         path, place = self._path, self._place
         if place.format == "npz":
             raise InputError("an .npz archive cannot be written by range; use .npy, .h5 or .zarr")
+        if place.format == "mat":
+            raise InputError("MATLAB files are not written; use .h5, which h5read reads")
         if not path.parent.is_dir():
             raise InputError(f"the folder {path.parent} does not exist")
         if path.exists() and not os.access(path, os.W_OK):

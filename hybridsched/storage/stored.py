@@ -17,7 +17,7 @@ from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Shape
 from hybridsched.model.reader import Reader
 from hybridsched.model.units import MIB, format_bytes
-from hybridsched.storage import hdf5_files, numpy_files, zarr_folders
+from hybridsched.storage import hdf5_files, matlab_files, numpy_files, zarr_folders
 from hybridsched.storage.confinement import confined, open_file
 from hybridsched.storage.files import file_token, reading
 from hybridsched.storage.layout import Layout
@@ -69,7 +69,7 @@ class Stored:
         layout = self.source
         assert isinstance(layout, Layout)
         if layout.offset is None:
-            return _unpacked(self) if self.place.format == "npz" else self._window(self._dataset)
+            return _unpacked(self) if layout.is_packed else self._window(self._dataset)
         array = self._map(layout.offset, layout.strides, "r")
         if self.strides is None:
             return self._window(functools.partial(nullcontext, array))
@@ -107,7 +107,12 @@ class Stored:
 
     @contextmanager
     def _dataset(self) -> Iterator[Any]:
-        with hdf5_files.open_dataset(self.place.path, self.place.key, self.place.roots) as dataset:
+        place = self.place
+        with (
+            matlab_files.open_variable(place)
+            if place.format == "mat"
+            else hdf5_files.open_dataset(place.path, place.key, place.roots)
+        ) as dataset:
             self._check(dataset.shape, dataset.dtype)
             yield dataset
 
@@ -126,7 +131,7 @@ class Mapping:
 
 
 def locate(reference: str | os.PathLike[str]) -> Stored:
-    """The array in a.npy, data.npz:key, data.h5:/group/name, a.zarr or store.zarr:/group/name."""
+    """The array in a.npy, data.npz:key, data.h5:/a/b, data.mat:name, a.zarr or a.zarr:/a/b."""
     place = parse_place(reference)
     with reading(str(place)):
         return inspect(place)
@@ -145,6 +150,10 @@ def inspect(place: Place) -> Stored:
         layout = hdf5_files.dataset_layout(path, key, roots)
         if roots is not None:
             token = hdf5_files.dataset_token(path, key, roots)
+    elif place.format == "mat":
+        layout = matlab_files.variable_layout(place)
+        if roots is not None:
+            token = matlab_files.linked_token(place) or token
     else:
         array = zarr_folders.open_array(path, key, roots)
         layout, token = Layout(array.shape, array.dtype), zarr_folders.array_token(path, key, roots)
@@ -153,11 +162,14 @@ def inspect(place: Place) -> Stored:
 
 def stored_at(place: Place, layout: Layout, token: str) -> Stored:
     dtype = numeric_dtype(layout.dtype, "the array")
-    if layout.offset is None and place.format == "npz":
-        if (nbytes := math.prod(layout.shape) * dtype.itemsize) > MAX_UNPACKED_BYTES:
+    if layout.is_packed:
+        if layout.nbytes > MAX_UNPACKED_BYTES:
+            how, advice = "compressed", "numpy.save or numpy.savez"
+            if place.format == "mat":
+                how, advice = "compressed, complex or stored in a narrower type", "-v7.3"
             raise InputError(
-                f"has {format_bytes(nbytes)} and is compressed, so it cannot be read by range; "
-                "save it with numpy.save or numpy.savez, or as HDF5 or Zarr"
+                f"has {format_bytes(layout.nbytes)} and is {how}, so it cannot be read by "
+                f"range; save it with {advice}, or as HDF5 or Zarr"
             )
     elif layout.offset is None or layout.offset % dtype.alignment:  # kernels need alignment
         return Stored(place, layout.shape, dtype.newbyteorder("="), None, token, layout)
@@ -167,10 +179,16 @@ def stored_at(place: Place, layout: Layout, token: str) -> Stored:
 @functools.lru_cache(maxsize=2)
 def _unpacked(stored: Stored) -> np.ndarray:
     place = stored.place
-    with numpy_files.open_npz(place.path, place.roots) as archive:
-        name = numpy_files.find_member(archive, place.key)
-        layout = numpy_files.member_layout(archive, name)
+    if place.format == "mat":
+        layout = matlab_files.variable_layout(place)
         stored._check(layout.shape, layout.dtype)
-        with archive.open(name) as member:
-            array = npy.read_array(member, allow_pickle=False)
+        array = matlab_files.read_packed(place)
+        stored._check(array.shape, array.dtype)
+    else:
+        with numpy_files.open_npz(place.path, place.roots) as archive:
+            name = numpy_files.find_member(archive, place.key)
+            layout = numpy_files.member_layout(archive, name)
+            stored._check(layout.shape, layout.dtype)
+            with archive.open(name) as member:
+                array = npy.read_array(member, allow_pickle=False)
     return np.lib.stride_tricks.as_strided(array, strides=stored.strides, writeable=False)
