@@ -33,6 +33,12 @@ def command(*arguments, code=0, **environment):
     return done
 
 
+def test_a_malformed_file_of_settings_is_named(tmp_path):
+    (file := tmp_path / "dask.yaml").write_text("hybridsched:\n\tservice: {}")
+    done = command("serve", "--state", tmp_path / "state", code=2, DASK_CONFIG=str(file))
+    assert str(file) in done.stderr and "line 2" in done.stderr
+
+
 def test_the_example_gives_kaufmans_value():
     done = command("run", EXAMPLE)
     exact = yaml.safe_load(EXAMPLE.read_text())["exact_partition_function"]

@@ -92,7 +92,7 @@ def test_bad_profiles(tmp_path, text, message):
 
 
 def test_profile_values_stay_as_typed(tmp_path):
-    text = 'Cores_Per_Worker: "4"\r\nenvironment:\r\n  A: no\r\n  B: 007\r\n  C:\r\n'
+    text = 'Cores_Per_Worker:\u00a0"4"\r\nenvironment:\r\n  A: no\r\n  B: 007\r\n  C:\r\n'
     (tmp_path / "cpu.yaml").write_text(text, encoding="utf-16")
     profile = read_profile("cpu", tmp_path)
     assert (profile.cores_per_worker, profile.memory_share) == (4, 0.8)

@@ -22,3 +22,9 @@ def main() -> None:
     except HybridschedError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except ValueError as error:
+        # Dask reads its files, and so the service's settings, wherever it is first imported.
+        if not str(error).startswith("A dask config file"):
+            raise
+        print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        sys.exit(2)

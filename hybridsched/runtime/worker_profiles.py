@@ -1,5 +1,6 @@
 """Reads the operator's worker profiles, and shares a host's cores and GPUs out among workers."""
 
+import json
 import math
 import numbers
 import os
@@ -128,8 +129,9 @@ def _threads(threads: int) -> dict[str, str]:
 def _settings(path: Path) -> dict[str, object]:
     """Every value is read as text, so that a variable set to `no` or `007` stays that."""
     try:
-        document = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
-    except (OSError, yaml.YAMLError) as error:
+        text = (data := path.read_bytes()).decode(json.detect_encoding(data))
+        document = yaml.load(text.replace("\u00a0", " "), yaml.BaseLoader) or {}  # from a web page
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold settings, such as 'cores_per_worker: 8'")
