@@ -23,7 +23,7 @@ class Variable:
         matlab_class = written.decode("latin-1") if isinstance(written, bytes) else str(written)
         if "MATLAB_sparse" in item.attrs:
             matlab_class = "sparse"
-        stored = getattr(item, "dtype", np.dtype(object))  # a group has none
+        stored: Any = getattr(item, "dtype", np.dtype(object))  # a group has none
         self._is_paired = stored.names == ("real", "imag")
         self.dtype = class_dtype(name, matlab_class, self._is_paired or stored.kind == "c")
         parts = [stored[0], stored[1]] if self._is_paired else [stored]
