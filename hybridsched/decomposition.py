@@ -1,12 +1,12 @@
 """How a lattice is best cut over the devices of this process, a cluster or a described machine."""
 
-import numbers
 import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hybridsched.checks import check_divides, whole
 from hybridsched.cost.stencils import Stencil
 from hybridsched.errors import InputError
 from hybridsched.runtime.groups.cutting import Decomposition, Grid, choose_cut, load_of
@@ -69,8 +69,7 @@ def _checked(stencil: Any) -> Stencil:
         parse_amount(getattr(stencil, name), name)
     if not stencil.sweep_bytes:
         raise InputError("sweep_bytes must be above 0")
-    if not (isinstance(stencil.depth, numbers.Integral) and 0 < int(stencil.depth) <= 1024):
-        raise InputError(f"depth must be an integer from 1 to 1,024, not {stencil.depth!r:.80}")
+    whole(stencil.depth, "depth", 1, 1024)
     times = stencil.measured_s or {}
     if not isinstance(times, Mapping) or not all(
         parse_amount(each, "measured_s") for pair in times.items() for each in pair
@@ -96,10 +95,5 @@ def _dividing(grid: Any, shape: Grid) -> Grid:
     counts = _extents(grid, "the grid")
     if len(counts) != len(shape):
         raise InputError(f"the grid has {len(counts)} axes, but the lattice has {len(shape)}")
-    for axis, (count, extent) in enumerate(zip(counts, shape)):
-        if extent % count:
-            raise InputError(
-                f"the grid {'x'.join(map(str, counts))} does not divide the lattice "
-                f"{'x'.join(map(str, shape))}: axis {axis} has {extent} sites for {count} domains"
-            )
+    check_divides(counts, shape)
     return counts

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from hybridsched.api import contract
+from hybridsched.checks import checked_cluster
 from hybridsched.errors import InputError
 from hybridsched.linalg.lists import is_matrix_list, multiply_lists
-from hybridsched.linalg.settings import checked_cluster
 from hybridsched.model.network import Shape
 from hybridsched.runtime.arrays import as_operand
 from hybridsched.runtime.lazy.array import Lazy

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from hybridsched.apps.checks import whole
-from hybridsched.apps.lattice.checks import AXES, Four, as_choice, as_four, as_number, written
+from hybridsched.apps.lattice.checks import AXES, Four, as_choice, as_four, written
 from hybridsched.apps.lattice.kernels import PRECISIONS
 from hybridsched.apps.lattice.solving import Request
+from hybridsched.checks import check_divides, real, whole
 from hybridsched.errors import InputError
 
 _MOST_DOMAINS = 2**16  # so that a ghost's key fits 64 bits
@@ -25,12 +25,7 @@ def check_lattice(shape: Four, grid: Any) -> Four | None:
     if grid is None:
         return None
     grid = as_four(grid, "the grid")
-    for axis, extent, count in zip(AXES, shape, grid):
-        if extent % count:
-            raise InputError(
-                f"the grid {written(grid)} does not divide the lattice {written(shape)}: "
-                f"{extent} sites in {axis} make no {count} equal domains"
-            )
+    check_divides(grid, shape, AXES)
     if math.prod(grid) > _MOST_DOMAINS:
         raise InputError(f"a grid has at most {_MOST_DOMAINS:,} domains, not {math.prod(grid):,}")
     return grid
@@ -55,7 +50,7 @@ def as_request(
     tolerance: Any, method: Any, precision: Any, max_iterations: Any, shifts: Any = None
 ) -> Request:
     return Request(
-        as_number(tolerance, "tolerance", 1e-16, 1),
+        real(tolerance, "tolerance", 1e-16, 1),
         as_choice(method, "method", ("auto", "cg", "bicgstab")),
         as_choice(precision, "precision", ("mixed", *PRECISIONS)),
         whole(max_iterations, "max_iterations", 0),
@@ -68,9 +63,4 @@ def as_shifts(shifts: Any) -> tuple[float, ...]:
     listed = [each for each, _ in zip(shifts, range(_MOST_SHIFTS + 1))] if is_listed else []
     if not 0 < len(listed) <= _MOST_SHIFTS:
         raise InputError(f"shifts must list 1 to {_MOST_SHIFTS} numbers, not be {shifts!r:.80}")
-    return tuple(as_number(each, "a shift", 0, _LARGEST_SHIFT) for each in listed)
-
-
-def check_callable(value: Any, name: str) -> None:
-    if not (value is None or callable(value)):
-        raise InputError(f"{name} must be callable, not {value!r:.80}")
+    return tuple(real(each, "a shift", 0, _LARGEST_SHIFT) for each in listed)

@@ -1,12 +1,12 @@
 """Checks of the numbers and shapes that callers give."""
 
-import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from hybridsched.checks import written as written
 from hybridsched.errors import InputError
 
 AXES = "xyzt"
@@ -29,13 +29,6 @@ def as_four(value: Any, name: str, least: int = 1) -> Four:
     return found
 
 
-def as_number(value: Any, name: str, least: float, most: float) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and least <= value <= most):
-        raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.80}")
-    return float(value)
-
-
 def as_choice(value: Any, name: str, choices: Sequence[str]) -> str:
     if not (isinstance(value, str) and value in choices):
         raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r:.80}")
@@ -55,7 +48,3 @@ def as_complex(value: Any, name: str) -> np.ndarray:
         place = [*map(int, np.unravel_index(is_finite.argmin(), array.shape))]
         raise InputError(f"{name} has {array[tuple(place)]} at {place}")
     return array
-
-
-def written(extents: Sequence[int]) -> str:
-    return "x".join(map(str, extents))

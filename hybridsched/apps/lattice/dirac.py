@@ -9,23 +9,15 @@ from typing import Any, Self
 import numpy as np
 
 import hybridsched as hs
-from hybridsched.apps.checks import whole
 from hybridsched.apps.lattice import commands
 from hybridsched.apps.lattice.arguments import (
     as_boundaries,
     as_request,
     as_shifts,
     as_site,
-    check_callable,
     check_lattice,
 )
-from hybridsched.apps.lattice.checks import (
-    Four,
-    as_choice,
-    as_complex,
-    as_number,
-    written,
-)
+from hybridsched.apps.lattice.checks import Four, as_choice, as_complex, written
 from hybridsched.apps.lattice.costs import stencil
 from hybridsched.apps.lattice.crew import Crew
 from hybridsched.apps.lattice.fermions import Fermion
@@ -35,6 +27,7 @@ from hybridsched.apps.lattice.kernels import PRECISIONS
 from hybridsched.apps.lattice.part import Problem
 from hybridsched.apps.lattice.results import ConvergenceError, Pion, Progress, Solution
 from hybridsched.apps.lattice.solving import BREAKDOWN, ROUNDING, SPENT, Request
+from hybridsched.checks import check_callback, real, whole
 from hybridsched.errors import InputError
 
 Monitor = Callable[[Progress], object]
@@ -71,7 +64,7 @@ class Dirac:
         gauge, signs = as_gauge(gauge), as_boundaries(antiperiodic)
         self.shape: Four = gauge.shape[:4]
         self.fermion, load = fermion, stencil(self.shape, fermion)
-        self._checkpoint_s = as_number(checkpoint_s, "checkpoint_s", 0, math.inf)
+        self._checkpoint_s = real(checkpoint_s, "checkpoint_s", 0, math.inf)
         place: dict[str, Any] = {"memory_limit": memory_limit, "cluster": cluster}
         grid = check_lattice(self.shape, grid)
         self.decomposition = chosen = hs.decompose(
@@ -128,7 +121,7 @@ class Dirac:
         `report` is called with the seconds that the members took, without moving the fields.
         """
         precision = as_choice(precision, "precision", PRECISIONS)
-        check_callable(report, "report")
+        check_callback(report, "report", "callable")
         results = self._each(commands.hop, field, whole(power, "power", 0), precision)
         if report:
             report(max(each.seconds for each in results))
@@ -226,7 +219,7 @@ class Dirac:
             self._has_shifts = bool(request.shifts)
             return self._crew.solve(request, sources, guesses, collect, self._checkpoint_s, monitor)
 
-        check_callable(monitor, "monitor")
+        check_callback(monitor, "monitor", "callable")
         return self._alone(solve)
 
     def _solution(

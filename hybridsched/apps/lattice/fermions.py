@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from hybridsched.apps.lattice.checks import as_number
+from hybridsched.checks import real
 from hybridsched.errors import InputError
 
 _LARGEST, _LEAST_DIAGONAL = 1e4, 1e-8  # so that single precision has the range for both
@@ -39,7 +39,7 @@ class Wilson:
 
     def __post_init__(self) -> None:
         for name in ("mass", "clover"):
-            value = as_number(getattr(self, name), name, -_LARGEST, _LARGEST)
+            value = real(getattr(self, name), name, -_LARGEST, _LARGEST)
             object.__setattr__(self, name, value)
         if abs(self.diagonal) < _LEAST_DIAGONAL:
             raise InputError(f"a mass of {self.mass} leaves no diagonal to precondition with")
@@ -62,9 +62,9 @@ class Staggered:
     face_components: ClassVar[int] = 3
 
     def __post_init__(self) -> None:
-        mass = as_number(self.mass, "a staggered mass", _LEAST_DIAGONAL, _LARGEST)
+        mass = real(self.mass, "a staggered mass", _LEAST_DIAGONAL, _LARGEST)
         object.__setattr__(self, "mass", mass)
-        object.__setattr__(self, "u0", as_number(self.u0, "u0", 0.1, 10))
+        object.__setattr__(self, "u0", real(self.u0, "u0", 0.1, 10))
 
     @property
     def diagonal(self) -> float:

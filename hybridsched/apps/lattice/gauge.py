@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from hybridsched.apps.checks import whole
 from hybridsched.apps.lattice import paths
-from hybridsched.apps.lattice.checks import as_complex, as_four, as_number, written
+from hybridsched.apps.lattice.checks import as_complex, as_four, written
+from hybridsched.checks import real, whole
 from hybridsched.errors import InputError, MemoryLimitError
 
 _LINKS = (4, 3, 3)
@@ -31,7 +31,7 @@ def random(shape: Any, *, seed: int | None = None) -> np.ndarray:
 
 def weak(shape: Any, *, strength: float = 0.1, seed: int | None = None) -> np.ndarray:
     """Independent links near the identity, whose elements differ from it by about `strength`."""
-    strength = as_number(strength, "strength", 0, 1)
+    strength = real(strength, "strength", 0, 1)
     gauge, rng = _empty(shape), _generator(seed)
     for part in gauge:
         noise = _normal(rng, part.shape)

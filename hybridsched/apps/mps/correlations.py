@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import hybridsched as hs
-from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.observables import (
     BATCH_BYTES,
     Limit,
@@ -17,6 +16,7 @@ from hybridsched.apps.mps.observables import (
     site_matrices,
 )
 from hybridsched.apps.mps.sites import Array, Charge, Site, graded_parts, signs
+from hybridsched.checks import whole
 
 if TYPE_CHECKING:
     from hybridsched.apps.mps.state import State

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
-from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.checkpoints import Checkpoint, Notes
 from hybridsched.apps.mps.devices import Devices, Need, Run, bond_work
 from hybridsched.apps.mps.gates import ORDERS, gates_for, layer_shares
@@ -22,12 +21,12 @@ from hybridsched.apps.mps.runs import (
     RoughState,
     check_start,
     is_true,
-    number,
     progress_bar,
     wait_for,
 )
 from hybridsched.apps.mps.stacked import Stack, StackedState, stack_of
 from hybridsched.apps.mps.state import State
+from hybridsched.checks import finite, whole
 from hybridsched.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -221,7 +220,7 @@ class _Evolver:
 
 def _checked(given: dict[str, Any]) -> _Settings:
     check_start(given["model"], given["state"], given["callback"], "TEBD")
-    dt, t, order = number(given["dt"], "dt"), number(given["t"], "t"), given["order"]
+    dt, t, order = finite(given["dt"], "dt"), finite(given["t"], "t"), given["order"]
     if dt == 0 or t / dt < 0 or (dt < 0 and given["imaginary"]):
         raise InputError(
             f"dt and t must be positive, or in real time both negative, not {dt:g} and {t:g}"
@@ -231,8 +230,8 @@ def _checked(given: dict[str, Any]) -> _Settings:
     if order not in ORDERS:
         raise InputError(f"order must be 2 or 4, not {order!r:.80}")
     max_bond = None if given["max_bond"] is None else whole(given["max_bond"], "max_bond", 1)
-    cutoff = 0 if given["cutoff"] is None else number(given["cutoff"], "cutoff", 0, 1)
-    number(given["checkpoint_s"], "checkpoint_s", 0)
+    cutoff = 0 if given["cutoff"] is None else finite(given["cutoff"], "cutoff", 0, 1)
+    finite(given["checkpoint_s"], "checkpoint_s", 0)
     given["model"].bond_hamiltonians()
     return _Settings(
         dt, t, max_bond, max(cutoff, LEAST_CUTOFF), int(order), bool(given["imaginary"])

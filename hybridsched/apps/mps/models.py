@@ -4,10 +4,10 @@ import math
 import numbers
 from typing import Any
 
-from hybridsched.apps.checks import whole
 from hybridsched.apps.mps import site_kinds
 from hybridsched.apps.mps.model import Model
 from hybridsched.apps.mps.site_kinds import Conserve
+from hybridsched.checks import whole
 from hybridsched.errors import InputError
 
 MAX_SITES = 10**6

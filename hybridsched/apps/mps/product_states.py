@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import hybridsched as hs
-from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.model import Model, check_model
 from hybridsched.apps.mps.sites import (
     Array,
@@ -20,6 +19,7 @@ from hybridsched.apps.mps.sites import (
     signs,
 )
 from hybridsched.apps.mps.state import State
+from hybridsched.checks import whole
 from hybridsched.errors import InputError
 
 _ALTERNATING = (("up", "down"), ("full", "empty"), ("1", "0"))

@@ -1,8 +1,6 @@
 """What TEBD and DMRG share: checks, progress, and a state that is finished lazily."""
 
 import contextlib
-import math
-import numbers
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -15,6 +13,7 @@ from hybridsched.apps.mps.devices import Devices, Run
 from hybridsched.apps.mps.model import Model, check_model
 from hybridsched.apps.mps.sites import Array, Site
 from hybridsched.apps.mps.state import State
+from hybridsched.checks import check_callback
 from hybridsched.errors import InputError
 
 _POLL_S = 0.2
@@ -59,17 +58,7 @@ def check_start(model: Model, state: Any, callback: Any, method: str) -> None:
     state.check_fits(model)
     if len(model) < 2:
         raise InputError(f"{method} needs at least 2 sites")
-    if callback is not None and not callable(callback):
-        raise InputError(f"callback must be a function, not {callback!r:.80}")
-
-
-def number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not math.isfinite(value):
-        raise InputError(f"{name} must be a finite real number, not {value!r:.80}")
-    if not least <= float(value) <= most:
-        bounds = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
-        raise InputError(f"{name} must be {bounds}, not {value}")
-    return float(value)
+    check_callback(callback, "callback")
 
 
 def is_true(answer: Any) -> bool:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybridsched.apps.checks import whole
-from hybridsched.apps.mps.runs import check_start, number
+from hybridsched.apps.mps.runs import check_start
 from hybridsched.apps.mps.sweeps import Plan
+from hybridsched.checks import finite, whole
 from hybridsched.errors import InputError
 
 _FIRST_BOND = 24
@@ -83,21 +83,21 @@ def checked_schedule(given: Mapping[str, Any]) -> Schedule:
     model, max_bond, noise = given["model"], given["max_bond"], given["noise"]
     check_start(model, given["state"], given["callback"], "DMRG")
     bonds = [whole(each, "max_bond", 1) for each in _listed(max_bond, "max_bond")]
-    noises = None if noise is None else [number(x, "noise", 0, 1) for x in _listed(noise, "noise")]
+    noises = None if noise is None else [finite(x, "noise", 0, 1) for x in _listed(noise, "noise")]
     cutoff, steps, drift = given["cutoff"], given["lanczos_steps"], given["entropy_tolerance"]
-    number(given["checkpoint_s"], "checkpoint_s", 0)
+    finite(given["checkpoint_s"], "checkpoint_s", 0)
     model.mpo()
     model.check_hermitian()
     return Schedule(
         max_bond=bonds if np.ndim(max_bond) else bonds[0],
         noise=noises,
-        cutoff=None if cutoff is None else number(cutoff, "cutoff", 0, 1),
+        cutoff=None if cutoff is None else finite(cutoff, "cutoff", 0, 1),
         lanczos_steps=None
         if steps is None
         else whole(steps, "lanczos_steps", 2, _MOST_LANCZOS_STEPS),
         sweeps=whole(given["sweeps"], "sweeps", 1),
-        tolerance=number(given["tolerance"], "tolerance", 0),
-        entropy_tolerance=math.inf if drift is None else number(drift, "entropy_tolerance", 0),
+        tolerance=finite(given["tolerance"], "tolerance", 0),
+        entropy_tolerance=math.inf if drift is None else finite(drift, "entropy_tolerance", 0),
         coupling=model.coupling,
     )
 

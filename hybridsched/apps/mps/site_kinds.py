@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.sites import MAX_DIMENSION, Array, Site
+from hybridsched.checks import whole
 from hybridsched.errors import InputError
 
 Conserve = str | Sequence[str] | None

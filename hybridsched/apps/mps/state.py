@@ -1,7 +1,6 @@
 """A finite matrix product state in right-canonical form."""
 
 import math
-import numbers
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -22,6 +21,7 @@ from hybridsched.apps.mps.sites import (
     finite_array,
     show_charge,
 )
+from hybridsched.checks import finite
 from hybridsched.errors import InputError
 
 MAX_DENSE_ELEMENTS = 2**26
@@ -191,11 +191,8 @@ class State:
 
     def _describe(self, sites: Sequence[Site], time: float, discarded: float, run: Any) -> None:
         """All that a subclass with its own `tensors` and `schmidt` needs of `__init__`."""
-        for name, value in (("time", time), ("discarded", discarded)):
-            if not (isinstance(value, numbers.Real) and math.isfinite(value)):
-                raise InputError(f"{name} must be a finite real number, not {value!r:.80}")
+        self._time, self._discarded = finite(time, "time"), finite(discarded, "discarded")
         self._sites, self._run = check_sites(sites), run
-        self._time, self._discarded = float(time), float(discarded)
 
     def _densities(self) -> list[Array]:
         """rho[s, t] = <s|rho|t> for each site, of trace 1."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hybridsched.apps.checks import whole
 from hybridsched.apps.mps.sites import Array, Site, signs
+from hybridsched.checks import whole
 from hybridsched.errors import InputError
 
 

@@ -12,6 +12,7 @@ from hybridsched import linalg
 from hybridsched.apps.tomography import wavefront
 from hybridsched.apps.tomography.covariance import covariances
 from hybridsched.apps.tomography.system import System, target_sensor
+from hybridsched.checks import check_callback, checked_cluster
 from hybridsched.errors import InputError
 
 
@@ -52,10 +53,8 @@ def reconstruct(
     Without `reconstructors` only the errors are made, which halves the solves. The other keywords
     are those of `linalg.cholesky`.
     """
-    if not (report is None or callable(report)):
-        raise InputError(f"report must be a function, not {type(report).__name__}")
-    if cluster and not (hasattr(cluster, "submit") and hasattr(cluster, "put")):
-        raise InputError(f"cluster must be a Cluster or a connection, not {cluster!r:.80}")
+    check_callback(report, "report")
+    cluster = checked_cluster(cluster or None)
     errors, transposes = _graph(system, tile)
     wanted = [*errors, *transposes * reconstructors]
     try:

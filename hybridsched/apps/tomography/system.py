@@ -1,7 +1,6 @@
 """A telescope, its guide stars and targets, and the turbulence above it."""
 
 import math
-import numbers
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybridsched.apps.tomography.geometry import Sensor, count_slopes, lenslet_centres, lit_lenslets
+from hybridsched.checks import real
 from hybridsched.errors import InputError
 
 MOST_LENSLETS, MOST_LAYERS, MOST_STARS, MOST_TARGETS = 256, 100, 64, 1024
@@ -128,19 +128,14 @@ def target_sensor(system: System, direction: tuple[float, float]) -> Sensor:
     return Sensor(system.diameter, system.obstruction, lenslets, *direction, math.inf, 0.0)
 
 
-def _number(value: Any, name: str, least: float, most: float, unit: str = "") -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= value <= most:  # type: ignore[operator]
-        bounds = f"from {least:g}" + f" to {most:g}" * (most < math.inf)
-        raise InputError(f"{name} must be {unit or 'a number'} {bounds}, not {reprlib.repr(value)}")
-    return float(value) if value < 1e300 else math.inf
-
-
-def _set_number(owner: object, name: str, least: float, most: float, unit: str = "") -> None:
-    object.__setattr__(owner, name, _number(getattr(owner, name), name, least, most, unit))
+def _set_number(
+    owner: object, name: str, least: float, most: float, unit: str = "a number"
+) -> None:
+    object.__setattr__(owner, name, real(getattr(owner, name), name, least, most, unit))
 
 
 def _set_lenslets(owner: object, name: str) -> None:
-    value = _number(getattr(owner, name), name, 2, MOST_LENSLETS, "a whole number")
+    value = real(getattr(owner, name), name, 2, MOST_LENSLETS, "a whole number")
     if not value.is_integer():
         raise InputError(f"{name} must be a whole number, not {value:g}")
     object.__setattr__(owner, name, int(value))
@@ -167,4 +162,4 @@ def _instance_of(kind: type) -> Callable[[Any, str], Any]:
 def _direction(pair: Any, name: str) -> tuple[float, ...]:
     if not (isinstance(pair, list | tuple) or getattr(pair, "ndim", 0) == 1) or len(pair) != 2:
         raise InputError(f"{name} must be a pair (x, y), not {reprlib.repr(pair)}")
-    return tuple(_number(x, name, -WIDEST_ARCSEC, WIDEST_ARCSEC, "arcseconds") for x in pair)
+    return tuple(real(x, name, -WIDEST_ARCSEC, WIDEST_ARCSEC, "arcseconds") for x in pair)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from hybridsched.checks import written
 from hybridsched.cost.profile import Device
 from hybridsched.cost.stencils import Stencil, iteration_s, total_bytes
 from hybridsched.errors import InputError, MemoryLimitError
@@ -61,7 +62,7 @@ def _quickest(
     for members in _divisions(grid or stencil.shape, size or len(devices)):
         by_size.setdefault(math.prod(members), []).append(members)
     if size and size not in by_size:
-        what = f"{'grid' if grid else 'lattice'} {'x'.join(map(str, grid or stencil.shape))}"
+        what = f"{'grid' if grid else 'lattice'} {written(grid or stencil.shape)}"
         raise InputError(f"the {what} cannot be divided evenly among {size} members")
     found, refusals = list[Decomposition](), list[MemoryLimitError]()
     for count in sorted(by_size, reverse=True)[: 1 if size or grid else None]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hybridsched.checks import check_callback
 from hybridsched.cost.predict import multiply_add_rate
 from hybridsched.errors import InputError
 from hybridsched.model.dtypes import numeric_dtype
@@ -54,9 +55,8 @@ def sum_tasks(
     raises. `report` gets the routes at the end.
     """
     started_s, options = time.perf_counter(), parse_options(None, "auto", device, memory_limit)
-    for name, callback in (("progress", progress), ("report", report)):
-        if not (callback is None or callable(callback)):
-            raise InputError(f"{name} must be a function, not {type(callback).__name__}")
+    check_callback(progress, "progress")
+    check_callback(report, "report")
     if not isinstance(operands, Iterable):
         raise InputError(f"operands must be a list of arrays, not {type(operands).__name__}")
     arrays = [_operand(each, f"operand {i}") for i, each in enumerate(operands)]
