@@ -1,4 +1,4 @@
-"""What workloads, which may not import the backends, share with them for kernels on the cores."""
+"""What workloads, which may import neither the backends nor the runtime, borrow from them."""
 
 import ctypes
 import struct
@@ -9,9 +9,21 @@ from hybridsched.backends import native
 from hybridsched.backends.cpu.blas import run_on_cores
 from hybridsched.backends.cpu.llvm_text import Function, Lanes, Value, Variable
 from hybridsched.errors import DeviceError
+from hybridsched.runtime.hardware import host_memory
 from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.waiting import result_of
 
-__all__ = ["CpuKernel", "Function", "Lanes", "Value", "Variable", "jitted", "on_threads"]
+__all__ = [
+    "CpuKernel",
+    "Function",
+    "Lanes",
+    "Value",
+    "Variable",
+    "free_host_bytes",
+    "jitted",
+    "on_threads",
+    "result_of",
+]
 
 
 class CpuKernel:
@@ -48,3 +60,8 @@ def on_threads(function: Callable[[int, int], object], count: int, threads: int)
     """Calls it with the start and the stop of each thread's range."""
     team, parts = this_machine().cpu.team, max(min(threads, count), 1)
     team.run(lambda i: function(count * i // parts, count * (i + 1) // parts), range(parts))
+
+
+def free_host_bytes() -> int:
+    """Within the limits of a container or a batch job."""
+    return host_memory()[1]

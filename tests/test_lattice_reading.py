@@ -4,7 +4,6 @@ import gzip
 import re
 import struct
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -289,7 +288,7 @@ def test_no_damage_gives_other_links(path, whole, data):
 
 def test_a_field_that_does_not_fit(path, monkeypatch):
     data = nersc()
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    monkeypatch.setattr("hybridsched.runtime.hardware.Cgroups.memory", lambda _: (2**30, 1000))
     with pytest.raises(MemoryLimitError, match=re.escape(str(path))):
         read(path, data)
 

@@ -22,6 +22,7 @@ from hybridsched.runtime.lazy.local import GraphPlan
 from hybridsched.runtime.report import graph_report
 from hybridsched.runtime.request import Options
 from hybridsched.runtime.solvers.records import know_solvers
+from hybridsched.runtime.waiting import result_of
 
 NO_LAZY_REPORT = "a lazy result has no report yet; take it from hs.plan or from a job"
 
@@ -77,10 +78,7 @@ def on_cluster(settings: Settings, *arguments: Any, **keywords: Any) -> Any:
     options, cluster, report = settings
     device, limit = options.device, options.memory_limit
     job = cluster.submit(*arguments, **keywords, device=device, memory_limit=limit)
-    try:
-        values = job.result()
-    finally:
-        job.cancel()
+    values = result_of(job)
     if report:
         report(job.report())
     return values

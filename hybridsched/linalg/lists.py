@@ -18,6 +18,7 @@ from hybridsched.runtime.arrays import Resident, delivered, homes, is_cupy, on_h
 from hybridsched.runtime.lazy.array import Lazy
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.request import Options
+from hybridsched.runtime.waiting import result_of
 
 # Planning takes about a millisecond, in which one core or one block of a GPU does this much. A
 # long sum would keep one of the block's threads for as long.
@@ -179,7 +180,7 @@ def _on_cluster(left: Matrices, right: Matrices, cluster: Any, options: Options)
     job = cluster.call(
         _on_worker, *arguments, device=options.device, name="matmul", multiply_adds=work
     )
-    results = _split(job.result(), np.stack([left.shapes[0], right.shapes[1]]))
+    results = _split(result_of(job), np.stack([left.shapes[0], right.shapes[1]]))
     goal = result_home([left, right])
     return results if goal == HOST else [delivered(goal, each) for each in results]
 

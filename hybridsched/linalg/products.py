@@ -13,6 +13,7 @@ from hybridsched.model.network import Shape
 from hybridsched.runtime.arrays import as_operand
 from hybridsched.runtime.lazy.array import Lazy
 from hybridsched.runtime.request import parse_options
+from hybridsched.runtime.waiting import result_of
 
 
 def matmul(
@@ -42,7 +43,7 @@ def matmul(
             equation, a, b, out=out, dtype=dtype, device=device, memory_limit=memory_limit
         )
     keywords = {"dtype": dtype, "device": device, "memory_limit": memory_limit}
-    return cluster.submit(equation, a, b, out=out, **keywords).result()
+    return result_of(cluster.submit(equation, a, b, out=out, **keywords))
 
 
 @functools.lru_cache(maxsize=1024)

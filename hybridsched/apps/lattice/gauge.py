@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-import psutil
 
 from hybridsched.apps.lattice import paths
 from hybridsched.apps.lattice.checks import as_complex, as_four, written
 from hybridsched.checks import real, whole
 from hybridsched.errors import InputError, MemoryLimitError
+from hybridsched.toolkit import free_host_bytes
 
 _LINKS = (4, 3, 3)
 
@@ -47,7 +47,7 @@ def as_gauge(value: Any) -> np.ndarray:
 
 
 def check_room(shape: Any) -> None:
-    needed, free = math.prod((*shape, *_LINKS)) * 16, psutil.virtual_memory().available
+    needed, free = math.prod((*shape, *_LINKS)) * 16, free_host_bytes()
     if needed > free:
         raise MemoryLimitError(
             f"a gauge field of {written(shape):.80} needs {needed:,} bytes, but {free:,} are free"

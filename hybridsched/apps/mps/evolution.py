@@ -17,13 +17,8 @@ from hybridsched.apps.mps.devices import Devices, Need, Run, bond_work
 from hybridsched.apps.mps.gates import ORDERS, gates_for, layer_shares
 from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.apps.mps.model import Model
-from hybridsched.apps.mps.runs import (
-    RoughState,
-    check_start,
-    is_true,
-    progress_bar,
-    wait_for,
-)
+from hybridsched.apps.mps.rough import RoughState
+from hybridsched.apps.mps.runs import check_start, is_true, progress_bar, wait_for
 from hybridsched.apps.mps.stacked import Stack, StackedState, stack_of
 from hybridsched.apps.mps.state import State
 from hybridsched.checks import finite, whole

@@ -14,12 +14,8 @@ from hybridsched.apps.mps.checkpoints import Checkpoint, Notes
 from hybridsched.apps.mps.devices import Devices
 from hybridsched.apps.mps.jobs import on_cluster
 from hybridsched.apps.mps.model import Model
-from hybridsched.apps.mps.runs import (
-    RoughState,
-    is_true,
-    progress_bar,
-    wait_for,
-)
+from hybridsched.apps.mps.rough import RoughState
+from hybridsched.apps.mps.runs import is_true, progress_bar, wait_for
 from hybridsched.apps.mps.schedule import Done, checked_schedule
 from hybridsched.apps.mps.state import State
 from hybridsched.apps.mps.sweeps import Sweeper

@@ -1,52 +1,16 @@
-"""What TEBD and DMRG share: checks, progress, and a state that is finished lazily."""
+"""How TEBD and DMRG deal with their caller: its arguments, callback and progress bar."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-import hybridsched as hs
-from hybridsched.apps.mps.canonical import canonical_form
-from hybridsched.apps.mps.devices import Devices, Run
 from hybridsched.apps.mps.model import Model, check_model
-from hybridsched.apps.mps.sites import Array, Site
 from hybridsched.apps.mps.state import State
 from hybridsched.checks import check_callback
 from hybridsched.errors import InputError
-
-_POLL_S = 0.2
-
-
-class RoughState(State):
-    """Tensors whose Schmidt values are not exactly known. Reading either makes them canonical."""
-
-    def __init__(
-        self,
-        sites: Sequence[Site],
-        rough: Callable[[], Sequence[hs.BlockTensor]],
-        time: float,
-        discarded: float,
-        run: Run | None,
-        devices: Devices,
-    ) -> None:
-        self._describe(sites, time, discarded, run)
-        self.rough, self._where = rough, (devices.device, devices.memory_limit, devices.keeper)
-
-    @property
-    def tensors(self) -> Sequence[hs.BlockTensor]:
-        return self._form[0]
-
-    @property
-    def schmidt(self) -> Sequence[Array]:
-        return self._form[1]
-
-    @cached_property
-    def _form(self) -> tuple[Sequence[hs.BlockTensor], Sequence[Array]]:
-        tensors, schmidt = canonical_form(self.rough(), *self._where)
-        self.rough = lambda: tensors
-        return tensors, schmidt
+from hybridsched.toolkit import result_of
 
 
 def check_start(model: Model, state: Any, callback: Any, method: str) -> None:
@@ -82,10 +46,5 @@ def progress_bar(is_shown: bool, name: str, total: int) -> Iterator[Callable[[st
 
 
 def wait_for(job: Any, progress: bool, name: str) -> Any:
-    try:
-        with progress_bar(progress, name, 100) as show:
-            while not job.wait(_POLL_S):
-                show("", int(100 * job.progress))
-        return job.result()
-    finally:
-        job.cancel()  # after an interrupt; an ended job stays as it is
+    with progress_bar(progress, name, 100) as show:
+        return result_of(job, lambda share: show("", int(100 * share)))

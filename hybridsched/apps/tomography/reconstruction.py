@@ -14,6 +14,7 @@ from hybridsched.apps.tomography.covariance import covariances
 from hybridsched.apps.tomography.system import System, target_sensor
 from hybridsched.checks import check_callback, checked_cluster
 from hybridsched.errors import InputError
+from hybridsched.toolkit import result_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,10 +84,7 @@ def _computed(
     job: Any
     if cluster:
         job = cluster.submit(*lazies, **options)
-        try:
-            values = job.result()
-        finally:
-            job.cancel()
+        values = result_of(job)
     else:
         job = hs.plan(*lazies, **options)
         values = job()

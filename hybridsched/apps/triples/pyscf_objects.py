@@ -4,12 +4,12 @@ import contextlib
 from typing import Any
 
 import numpy as np
-import psutil
 
 import hybridsched as hs
 from hybridsched.apps.triples.correction import energy
 from hybridsched.apps.triples.files import scratch_file
 from hybridsched.apps.triples.inputs import open_shell
+from hybridsched.toolkit import free_host_bytes
 
 _OPEN_SHELL = ("UCCSD", "GCCSD", "ROHF", "UHF", "GHF")
 _SHARE_OF_FREE = 0.25  # a cluster takes a copy, and the work needs room
@@ -68,7 +68,7 @@ def _check(ccsd: Any) -> None:
 def _room_for_ovvv(shape: tuple[int, ...], is_limited: bool, stack: contextlib.ExitStack) -> Any:
     """PySCF keeps one triangle of it. The whole goes to disk if memory is limited or scarce."""
     nbytes = 8 * int(np.prod(shape))
-    is_ample = nbytes <= _SHARE_OF_FREE * psutil.virtual_memory().available
+    is_ample = nbytes <= _SHARE_OF_FREE * free_host_bytes()
     if not nbytes or (is_ample and not is_limited):
         return np.empty(shape)
     path = stack.enter_context(scratch_file(nbytes))

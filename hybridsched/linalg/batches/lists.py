@@ -26,6 +26,7 @@ from hybridsched.runtime.lazy.array import Lazy, lazy
 from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.report import Report, TaskRecord
 from hybridsched.runtime.request import Options
+from hybridsched.runtime.waiting import result_of
 
 
 def answer_list(question: Question, operands: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
@@ -135,7 +136,7 @@ def _on_cluster(
         _on_worker, question, packed, options,
         device=options.device, name=f"listed {question.kind}", multiply_adds=work,
     )  # fmt: skip
-    made, statuses = job.result()
+    made, statuses = result_of(job)
     if report:
         report(job.report())
     return [[delivered(systems.goal, x) for x in split(*each)] for each in made], statuses

@@ -11,6 +11,7 @@ from hybridsched.runtime.arrays import Resident
 from hybridsched.runtime.lazy.array import Lazy, lazy
 from hybridsched.runtime.lazy.local import GraphPlan
 from hybridsched.runtime.request import parse_host_limit, parse_options
+from hybridsched.runtime.waiting import result_of
 
 connections: list[Any] = []
 """Those that are open, the newest last."""
@@ -33,11 +34,8 @@ def compute(
         options = parse_options(None, "auto", device, memory_limit)
         return GraphPlan(roots, options, parse_host_limit(host_limit))._run(outs, None)
     limits = {"memory_limit": memory_limit, "host_limit": host_limit}
-    job = connection.submit(*roots, out=outs, device=device, **limits)
-    try:
-        return [job.result()] if len(roots) == 1 else list(job.result())
-    finally:
-        job.cancel()
+    values = result_of(connection.submit(*roots, out=outs, device=device, **limits))
+    return [values] if len(roots) == 1 else list(values)
 
 
 def persist(root: Lazy, **options: Any) -> Lazy:

@@ -23,6 +23,7 @@ from hybridsched.runtime.machine import CPU, this_machine
 from hybridsched.runtime.own_tasks.planning import Cut, Workload
 from hybridsched.runtime.report import Report, graph_report
 from hybridsched.runtime.request import Options, parse_options
+from hybridsched.runtime.waiting import result_of
 from hybridsched.scheduling.router import Snapshot
 from hybridsched.storage import Stored
 from hybridsched.storage.window import Window
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 
 Progress = Callable[[float], object] | None
 
-_NEWS_EVERY_S = 0.1
 _CUDA_START_S = 0.5
 _without_cuda_s = 0.0
 """The work so far, at the cores' best rate. CUDA is started once that would have paid for it."""
@@ -96,13 +96,7 @@ def _on_cluster(
     # Workers cannot open what only this process has open.
     sendable = [np.asarray(each) if isinstance(each, Reader) else each for each in arrays]
     job = cluster._submit_tasks(workload.schedule, sendable, options, reporter)
-    try:
-        while not job.wait(_NEWS_EVERY_S):
-            if progress:
-                progress(job.progress)
-    finally:
-        job.cancel()
-    terms = job.result()
+    terms = result_of(job, progress)
     if progress:
         progress(1.0)
     return terms, job.report
