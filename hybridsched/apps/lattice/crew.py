@@ -1,7 +1,6 @@
 """The group that holds an operator, and its restarts from a checkpoint."""
 
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,14 +16,11 @@ from hybridsched.errors import ClusterError, HybridschedError, InputError, Memor
 
 Result = TypeVar("Result")
 _MOST_RESTARTS = 5  # without a new checkpoint in between
-_NOTICE_S = 0.2  # for the scheduler to notice that a worker has died
 
 
 class Crew:
-    def __init__(
-        self, start: Callable[[], "hs.Group"], gauge: np.ndarray, problem: Problem
-    ) -> None:
-        self.group, self.problem, self._gauge = _started(start), problem, gauge
+    def __init__(self, group: "hs.Group", gauge: np.ndarray, problem: Problem) -> None:
+        self.group, self.problem, self._gauge = group, problem, gauge
         self.link_bytes: dict[str, int] = {}
         self.checkpoints: Sequence[Checkpoint] = ()
         """Each member's, of a solve that is under way or was cut short."""
@@ -122,12 +118,3 @@ class Crew:
         sizes = self.group.run(commands.set_up, problem, each=boxes)
         self.link_bytes = {name: max(each[name] for each in sizes) for name in sizes[0]}
         self._is_set_up = True
-
-
-def _started(start: Callable[[], "hs.Group"]) -> "hs.Group":
-    for _ in range(_MOST_RESTARTS):
-        try:
-            return start()
-        except ClusterError:
-            time.sleep(_NOTICE_S)
-    return start()

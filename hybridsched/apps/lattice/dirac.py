@@ -76,7 +76,7 @@ class Dirac:
             )
         place |= {"device": chosen.device, "name": "lattice", "nbytes": chosen.nbytes}
         problem = Problem(fermion, Cut(self.shape, chosen.grid, chosen.members), signs)
-        self._crew = Crew(lambda: hs.Group(chosen.size, **place), gauge.copy(), problem)
+        self._crew = Crew(hs.Group(chosen.size, **place), gauge.copy(), problem)
         self._lock = threading.Lock()
         self._user: int | None = None
         self._has_shifts = False

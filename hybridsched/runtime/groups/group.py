@@ -13,14 +13,14 @@ from hybridsched.runtime.groups.in_process import InProcess
 from hybridsched.runtime.groups.post import COMMAND, REPLY, Ended
 from hybridsched.runtime.groups.seating import Load
 from hybridsched.runtime.groups.serving import frames_of_any
-from hybridsched.runtime.groups.venues import find_venue
+from hybridsched.runtime.groups.venues import Venue, find_venue
 from hybridsched.runtime.machine import this_machine
 from hybridsched.runtime.request import parse_amount, parse_options
 
 if TYPE_CHECKING:
     from hybridsched.runtime.groups.on_workers import OnWorkers
 
-_MOST_MEMBERS = 1024
+_MOST_MEMBERS, _MOST_RETRIES = 1024, 5
 _CLOSING_S, _RESTARTING_S, _RETRY_S = 2.0, 10.0, 0.2
 
 
@@ -53,7 +53,7 @@ class Group:
             raise InputError(f"name must be text, not {name!r:.80}")
         self._name, self._load, self._options, self._cluster = name, load, options, cluster
         self._lock, self._is_dismissed = threading.Lock(), False
-        self._start(checked_size(size))
+        self._start_despite_losses(checked_size(size))
 
     def run(
         self,
@@ -112,7 +112,7 @@ class Group:
         end_s = time.monotonic() + _RESTARTING_S
         while True:
             try:
-                return self._start(self.size)
+                return self._start(self.size, self._venue())
             except (ClusterError, DeviceError, MemoryLimitError):
                 if not (self._cluster and self._cluster._is_open) or time.monotonic() > end_s:
                     raise
@@ -136,9 +136,21 @@ class Group:
     def __reduce__(self) -> Any:
         raise TypeError("a group belongs to the process that made it")
 
-    def _start(self, size: int | None) -> None:
+    def _venue(self) -> Venue:
+        return find_venue(self._cluster, self._load, self._options)
+
+    def _start_despite_losses(self, size: int | None) -> None:
+        """The scheduler may still list a worker that has just died."""
+        for _ in range(_MOST_RETRIES):
+            venue = self._venue()
+            try:
+                return self._start(size, venue)
+            except ClusterError:
+                time.sleep(_RETRY_S)
+        self._start(size, self._venue())
+
+    def _start(self, size: int | None, venue: Venue) -> None:
         cluster, load, crew = self._cluster, self._load, InProcess()
-        venue = find_venue(cluster, load, self._options)
         self._seating = venue.seats(size, load)
         self._crew: InProcess | OnWorkers = crew
         if venue.addresses:
