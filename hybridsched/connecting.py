@@ -7,7 +7,7 @@ from hybridsched.errors import InputError
 
 if TYPE_CHECKING:
     from hybridsched.remote.connection import ServiceConnection
-    from hybridsched.runtime.cluster import Connection
+    from hybridsched.runtime.connection import Connection
 
 
 def connect(
@@ -29,6 +29,6 @@ def connect(
         return ServiceConnection(address, timeout, token, ca_file)
     if token is not None or ca_file is not None:
         raise InputError("token and ca_file are for a service, whose address starts with https://")
-    from hybridsched.runtime.cluster import Connection
+    from hybridsched.runtime.connection import Connection
 
     return Connection(address, timeout)

@@ -22,11 +22,15 @@ from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.model.units import KIB
 from hybridsched.runtime import shared
-from hybridsched.runtime.jobs import tasks
 from hybridsched.runtime.jobs.dispatch import Facilities, key_prefix
 from hybridsched.runtime.jobs.driver import Record
 from hybridsched.runtime.jobs.job import Job
 from hybridsched.runtime.jobs.supplies import lease_shared
+from hybridsched.runtime.on_worker import (
+    dropping_locals,
+    host_value,
+    stop_if_cancelled,
+)
 from hybridsched.runtime.request import parse_amount
 from hybridsched.runtime.roster import LONG, Member
 from hybridsched.runtime.shared import SharedArray
@@ -210,12 +214,12 @@ class Sent:
         return Record(replace(schedule, routes=(route,)), {0: end_s - start_s}, Timeline((event,)))
 
 
-@tasks.dropping_locals()
+@dropping_locals()
 def run(pickled: Array | SharedArray, monitored: bool, topic: str) -> "Returned":
     """On a worker."""
     start_s, monitor = time.time(), _Monitor(topic)
     monitor(0.0)
-    function, arguments, keywords = unpickled(tasks.host_value(pickled))
+    function, arguments, keywords = unpickled(host_value(pickled))
     if monitored:
         keywords["monitor"] = monitor
         monitors.add(monitor)
@@ -249,7 +253,7 @@ class _Monitor:
         self._told = -math.inf
 
     def __call__(self, share: float | None = None) -> None:
-        tasks.stop_if_cancelled(self._worker, self._key)
+        stop_if_cancelled(self._worker, self._key)
         if share is not None and (now := time.monotonic()) - self._told >= _NEWS_EVERY_S:
             self._told = now
             self._worker.log_event(self._topic, (self._key, min(max(0.0, float(share)), 1.0)))

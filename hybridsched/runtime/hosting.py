@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hybridsched.runtime import roster
-from hybridsched.runtime.cluster import Connection
+from hybridsched.runtime.connection import Connection
 from hybridsched.runtime.jobs.job import Job
 from hybridsched.runtime.jobs.recipe import Recipe
 from hybridsched.runtime.jobs.submission import Submission

@@ -10,7 +10,7 @@ from distributed.utils import get_ip
 
 from hybridsched.errors import ClusterError, InputError
 from hybridsched.runtime import configuration
-from hybridsched.runtime.cluster import Connection
+from hybridsched.runtime.connection import Connection
 from hybridsched.runtime.launcher import Workers
 
 _PATIENCE_S = 300.0

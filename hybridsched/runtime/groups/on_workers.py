@@ -18,16 +18,19 @@ from distributed import Client, Future, Worker, get_worker, secede
 from distributed.comm.core import Comm
 
 from hybridsched.errors import ClusterError
-from hybridsched.runtime import plain_worker, shared
+from hybridsched.runtime import shared
 from hybridsched.runtime.groups.bells import Bell, Doorway, bell_for_processes
 from hybridsched.runtime.groups.links import PipeLink, ThreadLink, WireLink
 from hybridsched.runtime.groups.post import CALLER, FAILURE, Ended, Link, Post
 from hybridsched.runtime.groups.seating import Seat
 from hybridsched.runtime.groups.serving import serve
 from hybridsched.runtime.groups.wires import HANDLER, Wire, listen
-from hybridsched.runtime.jobs import tasks
 from hybridsched.runtime.jobs.dispatch import key_prefix
-from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.on_worker import (
+    leave_if_lost,
+    local_device,
+    stop_if_cancelled,
+)
 
 # Waking a sleeping core takes several times as long as a letter. The caller has no core of its own.
 _MEMBER_SPIN_S, _CALLER_SPIN_S = 2e-3, 3e-4
@@ -180,7 +183,7 @@ def _member(token: str, rank: int, pickled_cards: bytes, kind: str, threads: int
     post, key = office.post, worker.get_current_task()
     secede()
     try:
-        post.watch = lambda: tasks.stop_if_cancelled(worker, key)
+        post.watch = lambda: stop_if_cancelled(worker, key)
         for peer, card in cards.items():
             if card.address == cards[rank].address:
                 if (neighbour := _offices.get((token, peer))) is None:
@@ -192,15 +195,12 @@ def _member(token: str, rank: int, pickled_cards: bytes, kind: str, threads: int
                 )
         if sum(each.is_direct for each in post.links.values()) > 1:
             post.spin_s = 0.0  # it would keep the interpreter from its neighbour
-        share = plain_worker.shares.get(worker.address)
-        gpu = share.gpu if share else None
-        local = CPU if kind == "cpu" else gpu or this_machine().require_gpus()[0]
+        local = local_device(worker, kind)
         serve(post, len(cards) - 1, threads, local)
     finally:
         for wire in list(office.wires.values()):
             wire.cut()
-    if local != CPU and not share:
-        tasks._leave_if_lost(worker, local)
+    leave_if_lost(worker, local)
 
 
 def _write(worker: Any, office: _Office, token: str, peer: int, address: str, *letter: Any) -> None:

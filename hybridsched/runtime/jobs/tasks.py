@@ -1,28 +1,23 @@
-"""What runs on a worker. Every function here may run twice without harm."""
+"""A job's tasks on a worker. Every function here may run twice without harm."""
 
 import asyncio
 import concurrent.futures
-import contextlib
 import functools
-import os
-import sys
 import threading
 import time
-import traceback
 import uuid
 import weakref
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from distributed import Status, Worker, get_worker
+from distributed import Worker, get_worker
 from distributed.protocol.serialize import to_serialize
 
 from hybridsched.backends import tracing
 from hybridsched.backends.host_memory import Array, HostPool
 from hybridsched.cost.operation import HOST, Operation
-from hybridsched.errors import ClusterError, JobCancelledError
+from hybridsched.errors import ClusterError
 from hybridsched.model.bounds import Bounds, region_from
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
@@ -34,6 +29,13 @@ from hybridsched.runtime.jobs.shelf import Shelf
 from hybridsched.runtime.jobs.station import Station, own_on_host
 from hybridsched.runtime.jobs.tickets import Held, Outcome, Ticket, Trouble
 from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.on_worker import (
+    dropping_locals,
+    host_value,
+    leave_if_lost,
+    local_device,
+    stop_if_cancelled,
+)
 from hybridsched.runtime.orders import first_equal
 from hybridsched.runtime.shared import SharedArray, SharedBlock
 from hybridsched.runtime.spill import HostStore
@@ -44,19 +46,6 @@ _lock = threading.Lock()
 _POLL_S = 0.1
 
 
-@contextlib.contextmanager
-def dropping_locals() -> Iterator[None]:
-    """Dask keeps the traceback of a failed or cancelled task, and with it the task's arrays."""
-    try:
-        yield
-    except Exception as error:
-        link: BaseException | None = error
-        while link is not None:
-            traceback.clear_frames(link.__traceback__)
-            link = link.__context__
-        raise
-
-
 @dropping_locals()
 def perform(ticket: Ticket, *dependencies: Any) -> Outcome:
     worker = get_worker()
@@ -65,8 +54,7 @@ def perform(ticket: Ticket, *dependencies: Any) -> Outcome:
     try:
         outcome = station.run(ticket, dependencies, lambda: stop_if_cancelled(worker, key))
     except Exception:
-        if station.local != CPU and worker.address not in plain_worker.shares:
-            _leave_if_lost(worker, station.local)
+        leave_if_lost(worker, station.local)
         raise
     outcome.keeps = station
     return outcome
@@ -75,24 +63,6 @@ def perform(ticket: Ticket, *dependencies: Any) -> Outcome:
 def hold(value: Array | SharedArray) -> Resident:
     """Keep an operand on this worker, and on its GPU once that has used it."""
     return Resident(HOST, host_value(value))
-
-
-def stop_if_cancelled(worker: Worker, key: Any) -> None:
-    if worker.status in (Status.closing, Status.closed):
-        raise JobCancelledError("the job's worker is closing")
-    if (task := worker.state.tasks.get(key)) is None or task.state == "cancelled":
-        raise JobCancelledError("the job was cancelled")
-
-
-def host_value(value: Array | SharedArray) -> Array:
-    return value.open() if isinstance(value, SharedArray) else np.asarray(value)
-
-
-def _leave_if_lost(worker: Worker, gpu: str) -> None:
-    """Its tasks then run elsewhere, and a service starts it anew. Not for adopted workers."""
-    if loss := this_machine().gpu(gpu).card.loss():
-        print(f"worker {worker.name} has lost its GPU context: {loss}", file=sys.stderr, flush=True)
-        os._exit(1)
 
 
 def _with_known_routines(operation: Operation) -> Operation:
@@ -107,8 +77,7 @@ def _station(worker: Worker, ticket: Ticket) -> Station:
     with _lock:
         if (station := _stations.get((ticket.job, ticket.device))) is None:
             machine, share = this_machine(), plain_worker.shares.get(worker.address)
-            taken = share.gpu if share else None
-            local = CPU if ticket.kind == "cpu" else taken or machine.require_gpus()[0]
+            local = local_device(worker, ticket.kind)
             pin = None if local == CPU else machine.gpu(local).pin
             capacity_bytes = min(ticket.store_bytes, machine.free_bytes(CPU) // 4)
             capacity_bytes = min(capacity_bytes, share.store_bytes) if share else capacity_bytes

@@ -132,7 +132,7 @@ def _own_cluster() -> Iterator[Any]:
     if distributed is None or not hasattr(distributed.worker.thread_state, "execution_state"):
         yield False
         return
-    from hybridsched.runtime.cluster import Connection
+    from hybridsched.runtime.connection import Connection
 
     with distributed.worker_client() as client, Connection(client) as connection:
         yield connection

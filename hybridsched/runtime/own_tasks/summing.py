@@ -86,7 +86,7 @@ def _on_cluster(
     reporter: "Reporter",
     progress: Progress,
 ) -> tuple[Any, Any]:
-    from hybridsched.runtime.cluster import Connection
+    from hybridsched.runtime.connection import Connection
 
     if not isinstance(cluster, Connection):
         raise InputError(

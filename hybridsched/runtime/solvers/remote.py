@@ -11,8 +11,9 @@ from distributed import Client, Worker
 
 from hybridsched.cost.records import solvers_from_record, solvers_to_record
 from hybridsched.model.dtypes import DType
-from hybridsched.runtime import plain_worker
-from hybridsched.runtime.machine import CPU, this_machine
+from hybridsched.runtime.on_worker import (
+    local_device,
+)
 from hybridsched.runtime.roster import Member
 from hybridsched.runtime.solvers.records import know_solvers
 
@@ -30,10 +31,7 @@ def ask_for_solvers(client: Client, members: Sequence[Member], dtypes: Iterable[
 
 async def _answer(kind: str, dtype: str, dask_worker: Worker) -> Any:
     def measure() -> Any:
-        share = plain_worker.shares.get(dask_worker.address)
-        gpu = share.gpu if share else None
-        local = CPU if kind == "cpu" else gpu or this_machine().require_gpus()[0]
-        solvers = know_solvers(local, np.dtype(dtype))
+        solvers = know_solvers(local_device(dask_worker, kind), np.dtype(dtype))
         return solvers and solvers_to_record(solvers)
 
     return await asyncio.to_thread(measure)
