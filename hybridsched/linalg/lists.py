@@ -11,7 +11,7 @@ from hybridsched.backends.host_memory import Array
 from hybridsched.cost.operation import HOST
 from hybridsched.errors import InputError
 from hybridsched.linalg import launches
-from hybridsched.linalg.matrices import Matrices
+from hybridsched.linalg.matrices import Matrices, first_true, split
 from hybridsched.model.dtypes import DType, compute_dtype, gpu_supports
 from hybridsched.runtime import placement
 from hybridsched.runtime.arrays import Resident, delivered, homes, is_cupy, on_host
@@ -172,8 +172,6 @@ def _fill(out: Any, results: Sequence[Any]) -> Any:
 
 def _on_cluster(left: Matrices, right: Matrices, cluster: Any, options: Options) -> list[Any]:
     """One job, whose matrices travel end to end."""
-    if not hasattr(cluster, "call"):
-        raise InputError("lists of matrices need a Cluster, or a connection to its scheduler")
     flats = [np.concatenate([*map(on_host, x.items)], axis=None) for x in (left, right)]
     work = float((left.shapes.prod(0, float) * right.shapes[1]).sum())
     arguments = *flats, left.shapes, right.shapes, options
@@ -191,10 +189,4 @@ def _on_worker(a: Array, b: Array, a_shapes: Array, b_shapes: Array, options: Op
 
 
 def _split(flat: Array, shapes: Array) -> list[Array]:
-    sizes = shapes.prod(0)
-    places = zip((np.cumsum(sizes) - sizes).tolist(), *shapes.tolist())
-    return [flat[start : start + m * n].reshape(m, n) for start, m, n in places]
-
-
-def first_true(flags: Array) -> int | None:
-    return int(flags.argmax()) if flags.any() else None
+    return split(flat, [*zip(*shapes.tolist())])

@@ -1,6 +1,7 @@
 """A list of matrices of different sizes: checking it, and laying its matrices end to end."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -14,6 +15,7 @@ from hybridsched.backends.matrix_lists import Layouts
 from hybridsched.cost.operation import HOST
 from hybridsched.errors import InputError
 from hybridsched.model.dtypes import DType, numeric_dtype
+from hybridsched.model.network import Shape
 from hybridsched.runtime.arrays import Blocked, Resident, as_operand, homes, is_cupy, reach
 from hybridsched.runtime.lazy.array import Lazy
 
@@ -109,3 +111,18 @@ def _matrix(value: Any, owner: str) -> Any:
         raise InputError(f"{owner} has shape {matrix.shape}, but a list may hold only matrices")
     numeric_dtype(matrix.dtype, owner)
     return matrix
+
+
+def split(flat: Any, shapes: Sequence[Shape], starts: Array | None = None) -> list[Any]:
+    """Views from these elements on, or end to end. Making an array is quicker than indexing."""
+    if starts is None:
+        starts = np.cumsum([0, *map(math.prod, shapes)])[:-1]
+    offsets, dtypes = (starts * flat.dtype.itemsize).tolist(), itertools.repeat(flat.dtype)
+    kind = type(flat)
+    if kind is np.ndarray:
+        return [*map(kind, shapes, dtypes, itertools.repeat(flat), offsets)]
+    return [*map(kind, shapes, dtypes, map(flat.data.__add__, offsets))]
+
+
+def first_true(flags: Array) -> int | None:
+    return int(flags.argmax()) if flags.any() else None

@@ -8,12 +8,12 @@ import numpy as np
 
 from hybridsched.cost.operation import HOST, Demand, Operand
 from hybridsched.cost.profile import Device
-from hybridsched.linalg.batches.moving import copy, empty
 from hybridsched.linalg.dense.whole import Whole
 from hybridsched.linalg.questions import Question
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import dense_strides
 from hybridsched.runtime.arrays import on_host
+from hybridsched.runtime.moving import copy, empty
 
 
 def demand(question: Question, n: int, columns: int, dtype: DType, device: Device) -> Demand:

@@ -10,13 +10,13 @@ from hybridsched.api import compute
 from hybridsched.backends.host_memory import Array
 from hybridsched.backends.small_solves import LARGEST
 from hybridsched.cost.operation import HOST
-from hybridsched.errors import InputError
 from hybridsched.linalg.batches import jobs
 from hybridsched.linalg.batches.jobs import INT32
-from hybridsched.linalg.batches.systems import Systems, split
+from hybridsched.linalg.batches.systems import Systems
 from hybridsched.linalg.batches.tables import answer_together, staged_bytes
 from hybridsched.linalg.dense import answer
-from hybridsched.linalg.lists import first_true, launch_budget, rounds, working_home
+from hybridsched.linalg.lists import launch_budget, rounds, working_home
+from hybridsched.linalg.matrices import first_true, split
 from hybridsched.linalg.questions import Question
 from hybridsched.linalg.settings import Settings
 from hybridsched.model.network import Shape
@@ -128,8 +128,6 @@ def _on_cluster(
 ) -> tuple[list[list[Any]], Array]:
     """One job, whose matrices travel end to end."""
     options, cluster, report = settings
-    if not hasattr(cluster, "call"):
-        raise InputError("lists of matrices need a Cluster, or a connection to its scheduler")
     packed = [_packed([*map(on_host, each)]) for each in systems.operands]
     work = float(jobs.multiply_adds(question, systems.orders, systems.columns).sum())
     job = cluster.call(

@@ -12,7 +12,6 @@ from hybridsched.cost.operation import HOST
 from hybridsched.cost.profile import Device
 from hybridsched.linalg.batches import jobs, large
 from hybridsched.linalg.batches.jobs import INT32
-from hybridsched.linalg.batches.moving import address, copy, empty, strided
 from hybridsched.linalg.questions import Question
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
@@ -20,6 +19,7 @@ from hybridsched.model.routine import Region
 from hybridsched.model.singular import SingularError
 from hybridsched.runtime.arrays import on_host
 from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.moving import address, copy, empty, strided
 
 
 def entry_stride(own: Shape, strides: Shape, batch: Shape) -> int | None:

@@ -1,7 +1,6 @@
 """Lists of matrices, pivots and right-hand sides, checked against each other."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -13,11 +12,10 @@ from hybridsched.api import contract
 from hybridsched.backends.host_memory import Array
 from hybridsched.errors import InputError
 from hybridsched.linalg.batches import jobs
-from hybridsched.linalg.lists import first_true, result_home
-from hybridsched.linalg.matrices import Matrices
+from hybridsched.linalg.lists import result_home
+from hybridsched.linalg.matrices import Matrices, first_true
 from hybridsched.linalg.questions import Question
 from hybridsched.model.dtypes import DType, working_dtype
-from hybridsched.model.network import Shape
 from hybridsched.runtime.arrays import Resident, as_operand, homes, is_cupy, on_host
 from hybridsched.runtime.lazy.array import Lazy
 
@@ -82,17 +80,6 @@ class Systems:
 
     def entry(self, i: int) -> list[Any]:
         return [each[i] for each in self.operands]
-
-
-def split(flat: Any, shapes: Sequence[Shape], starts: Array | None = None) -> list[Any]:
-    """Views from these elements on, or end to end. Making an array is quicker than indexing."""
-    if starts is None:
-        starts = np.cumsum([0, *map(math.prod, shapes)])[:-1]
-    offsets, dtypes = (starts * flat.dtype.itemsize).tolist(), itertools.repeat(flat.dtype)
-    kind = type(flat)
-    if kind is np.ndarray:
-        return [*map(kind, shapes, dtypes, itertools.repeat(flat), offsets)]
-    return [*map(kind, shapes, dtypes, map(flat.data.__add__, offsets))]
 
 
 def _arrays(values: Any, name: str, count: int) -> Sequence[Any]:

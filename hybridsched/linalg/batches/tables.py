@@ -10,14 +10,15 @@ from hybridsched.backends.small_solves import FACTORISES, LU, SOLVES, Job
 from hybridsched.cost.operation import HOST
 from hybridsched.linalg.batches import jobs
 from hybridsched.linalg.batches.jobs import INT32
-from hybridsched.linalg.batches.moving import address, copy, empty
-from hybridsched.linalg.batches.systems import Systems, split
+from hybridsched.linalg.batches.systems import Systems
 from hybridsched.linalg.launches import brought, locate
+from hybridsched.linalg.matrices import split
 from hybridsched.linalg.questions import Question
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import Shape
 from hybridsched.runtime.arrays import check_host_room, on_host
 from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.moving import address, copy, empty
 
 _ENTRY_BYTES = 8 * fields.FIELDS + 4
 _SHAPES = [[(n,) * axes for n in range(fields.LARGEST + 1)] for axes in (2, 1)]

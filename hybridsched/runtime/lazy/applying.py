@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
-
-from hybridsched.backends import host_memory
 from hybridsched.cost.operation import Demand, Operand
 from hybridsched.cost.procedure import Procedure, Result, priced
 from hybridsched.cost.profile import Device, Kind
 from hybridsched.planning.formulas.formula import Applied
 from hybridsched.runtime.lazy.array import Lazy, interned, lazy
-from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.moving import copy
 from hybridsched.runtime.request import Options
 
 
@@ -52,15 +49,6 @@ class Unpack(Procedure):
     def run(
         self, device: Device, arrays: Sequence[Any], on_piece: Callable[[], None] | None
     ) -> None:
-        (whole, out), machine = arrays, this_machine()
+        whole, out = arrays
         part = whole[self.offset_bytes : self.offset_bytes + self.result.nbytes]
-        part = part.view(out.dtype).reshape(out.shape)
-        if isinstance(part, np.ndarray) and isinstance(out, np.ndarray):
-            host_memory.copy(out, part, machine.cpu.team)
-        elif isinstance(part, np.ndarray):
-            machine.gpu(device.name).upload(part, out)
-        elif isinstance(out, np.ndarray):
-            machine.gpu(device.name).download(part, out)
-        else:
-            with machine.gpu(device.name).computing():
-                out[...] = part
+        copy(out, part.view(out.dtype).reshape(out.shape))
