@@ -1,5 +1,6 @@
 """One GPU's streams, handles, kernels and memory."""
 
+import ctypes
 import functools
 import threading
 import time
@@ -180,3 +181,10 @@ def new_event(stream: Any) -> Any:
 
 def array_at(memory: Any, shape: Shape, dtype: DType, strides: Shape | None = None) -> Any:
     return cupy.ndarray(shape, dtype, memory, strides)
+
+
+@functools.cache
+def driver_library() -> Any:
+    """For the calls that CuPy has no binding for."""
+    loader = getattr(ctypes, "WinDLL", None)
+    return loader("nvcuda.dll") if loader else ctypes.CDLL("libcuda.so.1")

@@ -111,11 +111,10 @@ class Cusolver:
         self, name: str, head: tuple[Any, ...], own_bytes: int, room: Callable[[int], int]
     ) -> tuple[int, tuple[int, ...]]:
         """The address of `own_bytes`, and the workspace's arguments."""
-        on_gpu, on_host = ctypes.c_size_t(), ctypes.c_size_t()
-        _call(f"{name}_bufferSize", *head, ctypes.byref(on_gpu), ctypes.byref(on_host))
-        self._host = np.empty(max(on_host.value, 1), np.uint8)
-        own = room(own_bytes + on_gpu.value + _ALIGNMENT)
-        return own, (own + own_bytes, on_gpu.value, self._host.ctypes.data, on_host.value)
+        on_gpu, on_host = _workspace_bytes(name, head)
+        self._host = np.empty(max(on_host, 1), np.uint8)
+        own = room(own_bytes + on_gpu + _ALIGNMENT)
+        return own, (own + own_bytes, on_gpu, self._host.ctypes.data, on_host)
 
     def eigh(self, x: Any) -> tuple[Any, Any]:
         count, n, _ = x.shape
@@ -156,15 +155,21 @@ class _Workspace:
     """The memory that one call of the 64-bit interface asks for. It must outlive the work."""
 
     def __init__(self, name: str, head: tuple[Any, ...], *tail: int) -> None:
-        on_gpu, on_host = ctypes.c_size_t(), ctypes.c_size_t()
-        _call(f"{name}_bufferSize", *head, ctypes.byref(on_gpu), ctypes.byref(on_host), *tail)
+        on_gpu, on_host = _workspace_bytes(name, head, *tail)
         self._name, self._head = name, head
-        self._gpu = cupy.empty(max(on_gpu.value, 1), np.uint8)
-        self._host = np.empty(max(on_host.value, 1), np.uint8)
+        self._gpu = cupy.empty(max(on_gpu, 1), np.uint8)
+        self._host = np.empty(max(on_host, 1), np.uint8)
 
     def call(self, *tail: Any) -> None:
         memory = (self._gpu.data.ptr, self._gpu.size, self._host.ctypes.data, self._host.size)
         _call(self._name, *self._head, *memory, *tail)
+
+
+def _workspace_bytes(name: str, head: tuple[Any, ...], *tail: int) -> tuple[int, int]:
+    """On the GPU and on the host."""
+    on_gpu, on_host = ctypes.c_size_t(), ctypes.c_size_t()
+    _call(f"{name}_bufferSize", *head, ctypes.byref(on_gpu), ctypes.byref(on_host), *tail)
+    return on_gpu.value, on_host.value
 
 
 def _marked(vectors: Any, info: Any) -> Any:

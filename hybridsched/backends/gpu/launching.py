@@ -7,6 +7,7 @@ from typing import Any
 
 from cupy.cuda import runtime
 
+from hybridsched.backends.gpu.cuda import driver_library
 from hybridsched.errors import DeviceError
 
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
@@ -33,22 +34,16 @@ _OVERLAP = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
 
 
 @functools.cache
-def _driver() -> Any:
-    loader = getattr(ctypes, "WinDLL", None)
-    return loader("nvcuda.dll") if loader else ctypes.CDLL("libcuda.so.1")
-
-
-@functools.cache
 def _launch_kernel() -> Any:
-    return _driver().cuLaunchKernelEx
+    return driver_library().cuLaunchKernelEx
 
 
 def largest_cluster(function: int, blocks: int, threads: int, shared_bytes: int) -> int:
     """How many of these blocks a kernel may have in one cluster; 0 if the card has none."""
     kernel, size = ctypes.c_void_p(function), ctypes.c_int()
     configuration = _Configuration((blocks, 1, 1), (threads, 1, 1), shared_bytes, None, None, 0)
-    _driver().cuFuncSetAttribute(kernel, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-    ask = _driver().cuOccupancyMaxPotentialClusterSize
+    driver_library().cuFuncSetAttribute(kernel, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+    ask = driver_library().cuOccupancyMaxPotentialClusterSize
     return (
         0
         if ask(ctypes.byref(size), kernel, ctypes.byref(configuration))

@@ -1,7 +1,6 @@
 """Copies from another GPU, or from another process's GPU memory, that pass the host by."""
 
 import ctypes
-import functools
 import threading
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from cupy.cuda import runtime
 
 from hybridsched.backends import tracing
-from hybridsched.backends.gpu.cuda import new_event
+from hybridsched.backends.gpu.cuda import driver_library, new_event
 
 if TYPE_CHECKING:
     from hybridsched.backends.gpu.engine import GpuEngine
@@ -34,7 +33,7 @@ def export(engine: "GpuEngine", array: Any) -> tuple[bytes, int] | None:
     with engine.card.current():
         try:
             arguments = ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(array.data.ptr)
-            if _driver().cuMemGetAddressRange_v2(*arguments):
+            if driver_library().cuMemGetAddressRange_v2(*arguments):
                 return None
             return runtime.ipcGetMemHandle(base.value), array.data.ptr - base.value
         except (OSError, runtime.CUDARuntimeError):
@@ -53,8 +52,3 @@ def copy_exported(engine: "GpuEngine", handle: bytes, offset: int, array: Any) -
         finally:
             runtime.ipcCloseMemHandle(base)
     return True
-
-
-@functools.cache
-def _driver() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
