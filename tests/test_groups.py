@@ -391,6 +391,9 @@ def test_a_product_just_after_a_death_finds_the_workers_that_are_left():
         cluster._recruiter.usable = lambda: stale.pop() if stale else usable()
         assert_equal(linalg.gemv(a, x, cluster=cluster), x)
         assert not stale
+        stale.append(everyone)
+        with hs.Group(2, cluster=cluster) as group:
+            assert len(set(group.run(lambda member: os.getpid()))) == 1 and not stale
 
 
 def test_a_workers_death_is_an_error_and_residents_move(cpus):

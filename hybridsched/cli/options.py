@@ -43,15 +43,6 @@ def check_one_place(
         raise InputError("--in-process, --scheduler and the worker counts exclude each other")
 
 
-def requested_cluster(
-    stack: ExitStack, device: str, scheduler: str | None, cpu_workers: int | None, gpus: int | None
-) -> Any:
-    """For the commands that stay in this process unless asked."""
-    if not scheduler and cpu_workers is None and gpus is None:
-        return None
-    return opened_cluster(stack, device, scheduler, cpu_workers, gpus)
-
-
 def opened_cluster(
     stack: ExitStack,
     device: str,

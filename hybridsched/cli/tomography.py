@@ -11,21 +11,13 @@ import typer
 
 from hybridsched.cli import figures, output
 from hybridsched.cli.options import (
-    CpuWorkers,
-    Device,
-    Gpus,
-    InProcess,
     Json,
-    Limit,
-    Scheduler,
-    check_one_place,
-    requested_cluster,
 )
+from hybridsched.cli.place import Place, placed
 from hybridsched.cli.results import check_file
 from hybridsched.errors import InputError
 from hybridsched.formats.writing import write_npz
 from hybridsched.runtime.report import Report, table
-from hybridsched.runtime.request import parse_options
 
 if TYPE_CHECKING:
     from hybridsched.apps.tomography import Reconstruction, System
@@ -36,6 +28,7 @@ _GRID, _FIELD_ARCSEC = 7, 60.0
 File = Annotated[Path | None, typer.Argument(help="A system, as .yaml or .json.")]
 
 
+@placed
 def tomography(
     file: File = None,
     diameter: Annotated[float | None, typer.Option(help="Of the pupil, in metres.")] = None,
@@ -55,19 +48,13 @@ def tomography(
     out: Annotated[Path | None, typer.Option(help="Save the matrices, as .npz.")] = None,
     reconstructors: Annotated[bool, typer.Option(help="Whether --out holds them.")] = True,
     plot: Annotated[Path | None, typer.Option(help="Draw the error: .png, .pdf or .svg.")] = None,
-    device: Device = "auto",
-    memory_limit: Limit = None,
-    scheduler: Scheduler = None,
-    in_process: InProcess = False,
-    cpu_workers: CpuWorkers = None,
-    gpus: Gpus = None,
+    *,
+    place: Place,
     json: Json = False,
 ) -> None:
     """Compute an adaptive-optics reconstructor and its residual error over the field."""
     from hybridsched.apps.tomography import System, load, reconstruct
 
-    parse_options(None, "auto", device, memory_limit)
-    check_one_place(in_process, scheduler, cpu_workers, gpus)
     check_file(out, "--out", (".npz",))
     figures.check(plot)
     system = load(file) if file else System()
@@ -79,14 +66,9 @@ def tomography(
     }
     system, reports = dataclasses.replace(system, **_given(changes)), list[Report]()
     with contextlib.ExitStack() as stack:
-        cluster = requested_cluster(stack, device, scheduler, cpu_workers, gpus)
+        wanted = bool(out and reconstructors)
         result = reconstruct(
-            system,
-            reconstructors=bool(out and reconstructors),
-            device=device,
-            memory_limit=memory_limit,
-            cluster=cluster,
-            report=reports.append,
+            system, reconstructors=wanted, report=reports.append, **place.keywords(stack)
         )
     _show(result, reports[0], json)
     for path, write in ((out, _save), (plot, _draw)):

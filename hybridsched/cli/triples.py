@@ -1,57 +1,50 @@
 """The `triples` command."""
 
 import contextlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from hybridsched.cli import output
 from hybridsched.cli.options import (
-    CpuWorkers,
-    Device,
-    Gpus,
-    InProcess,
     Json,
-    Limit,
     Protocol,
-    Scheduler,
-    check_one_place,
-    opened_cluster,
 )
+from hybridsched.cli.place import Place, placed
 from hybridsched.runtime.report import Report
-from hybridsched.runtime.request import parse_options
 
 File = Annotated[Path, typer.Argument(help="An .npz with t1, t2, ovvv, ovoo, ovov and mo_energy.")]
 
 
+@dataclass(frozen=True)
+class _Place(Place):
+    protocol: Protocol = None
+
+    @property
+    def _workers(self) -> tuple[Any, ...]:
+        return self.cpu_workers, self.gpus, self.protocol
+
+
+@placed
 def triples(
     file: File,
-    device: Device = "auto",
-    memory_limit: Limit = None,
-    scheduler: Scheduler = None,
-    in_process: InProcess = False,
-    cpu_workers: CpuWorkers = None,
-    gpus: Gpus = None,
-    protocol: Protocol = None,
+    *,
+    place: _Place,
     json: Json = False,
 ) -> None:
     """Compute the closed-shell (T) energy, on an embedded cluster unless told otherwise."""
     from hybridsched.apps.triples import energy
     from hybridsched.apps.triples.files import opened
 
-    parse_options(None, "auto", device, memory_limit)
-    workers = cpu_workers, gpus, protocol
-    check_one_place(in_process, scheduler, *workers)
     reports: list[Report] = []
     with opened(file) as arrays, contextlib.ExitStack() as stack:
-        cluster = None if in_process else opened_cluster(stack, device, scheduler, *workers)
-        link = cluster and cluster.dashboard_link
+        where = place.keywords(stack, embeds=True)
+        link = where["cluster"] and where["cluster"].dashboard_link
         e_t = energy(
             **arrays,
-            device=device,
-            memory_limit=memory_limit,
-            cluster=cluster,
+            **where,
             progress=stack.enter_context(output.progress_bar()),
             report=reports.append,
         )

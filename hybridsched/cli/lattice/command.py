@@ -8,19 +8,12 @@ import typer
 
 from hybridsched.cli import figures, output
 from hybridsched.cli.options import (
-    CpuWorkers,
-    Device,
-    Gpus,
-    InProcess,
     Json,
-    Limit,
-    Scheduler,
-    check_one_place,
-    requested_cluster,
 )
+from hybridsched.cli.place import Place, placed
 from hybridsched.cli.results import check_file, check_writable
 from hybridsched.errors import InputError
-from hybridsched.runtime.request import parse_amount, parse_options
+from hybridsched.runtime.request import parse_amount
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,6 +25,7 @@ Text = str | None
 Number = float | None
 
 
+@placed
 def lattice(
     file: File = None,
     unit: Annotated[Text, typer.Option(help="The free field, of a size like 4x4x4x8.")] = None,
@@ -57,12 +51,8 @@ def lattice(
     compare: Annotated[bool, typer.Option("--compare", help="Solve on CPU and on GPU.")] = False,
     cpu_price: Annotated[Number, typer.Option(help="Of an hour of all the cores used.")] = None,
     gpu_price: Annotated[Number, typer.Option(help="Of an hour of all the GPUs used.")] = None,
-    device: Device = "auto",
-    memory_limit: Limit = None,
-    scheduler: Scheduler = None,
-    in_process: InProcess = False,
-    cpu_workers: CpuWorkers = None,
-    gpus: Gpus = None,
+    *,
+    place: Place,
     json: Json = False,
 ) -> None:
     """Solve the Dirac equation for a point source, and give the pion correlator."""
@@ -71,14 +61,12 @@ def lattice(
     from hybridsched.apps.lattice.checks import as_four
     from hybridsched.cli.lattice import runs, showing
 
-    parse_options(None, "auto", device, memory_limit)
-    check_one_place(in_process, scheduler, cpu_workers, gpus)
     _check_paths(out, plot, save_gauge)
     kind, prices = _fermion(fermion, mass, csw, u0), _prices(cpu_price, gpu_price)
     antiperiodic = "" if antiperiodic.lower() == "none" else antiperiodic
     arguments.as_boundaries(antiperiodic)
     arguments.as_request(tolerance, method, precision, max_iterations)
-    if compare and device != "auto":
+    if compare and place.device != "auto":
         raise InputError("--compare runs on both kinds of device, so it takes no --device")
     sizes = {"unit": unit, "weak": weak, "random": random}
     for name, size in sizes.items():
@@ -96,11 +84,11 @@ def lattice(
         "tolerance": tolerance,
         "max_iterations": max_iterations,
     }
-    is_both = compare or (len(prices) == 2 and device == "auto")
+    is_both = compare or (len(prices) == 2 and place.device == "auto")
     with contextlib.ExitStack() as stack:
-        cluster = requested_cluster(stack, device, scheduler, cpu_workers, gpus)
-        place = {"memory_limit": memory_limit, "cluster": cluster}
-        outcome = runs.solve(case, settings, ("cpu", "gpu") if is_both else (device,), place)
+        where = place.keywords(stack)
+        device = where.pop("device")
+        outcome = runs.solve(case, settings, ("cpu", "gpu") if is_both else (device,), where)
     made = {**sizes, "file": file and str(file), "strength": strength, "seed": seed}
     origin = {name: value for name, value in made.items() if value is not None}
     record = showing.record_of(case, outcome, prices, {"gauge": origin, "solver": settings})

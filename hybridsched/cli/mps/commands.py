@@ -1,11 +1,13 @@
 """The options of `tebd` and `dmrg`."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from hybridsched.cli.options import Device, Gpus, InProcess, Json, Limit, Scheduler
+from hybridsched.cli.options import Json
+from hybridsched.cli.place import Place, placed
 
 Values = list[str] | None
 
@@ -41,6 +43,12 @@ CheckpointEvery = Annotated[float, typer.Option(help="The least seconds between 
 CpuWorkers = Annotated[int | None, typer.Option(help="By default one a run, up to the cores.")]
 
 
+@dataclass(frozen=True)
+class _Place(Place):
+    cpu_workers: CpuWorkers = None
+
+
+@placed
 def tebd(
     model: Model = "xxz",
     sites: Sites = None,
@@ -69,12 +77,8 @@ def tebd(
     save: Save = None,
     checkpoint: Checkpoint = None,
     checkpoint_s: CheckpointEvery = 60.0,
-    device: Device = "auto",
-    memory_limit: Limit = None,
-    scheduler: Scheduler = None,
-    in_process: InProcess = False,
-    cpu_workers: CpuWorkers = None,
-    gpus: Gpus = None,
+    *,
+    place: _Place,
     json: Json = False,
 ) -> None:
     """Evolve a chain in time. Several values of an option make a sweep on a cluster."""
@@ -87,11 +91,12 @@ def tebd(
         {"t": t, "order": order, "imaginary": imaginary, "cutoff": cutoff},
         observe or ["Sz"],
         every,
-        running.Place(device, memory_limit, scheduler, in_process, cpu_workers, gpus),
+        place,
         outputs.Outputs(out, plot, save, checkpoint, checkpoint_s, json),
     )
 
 
+@placed
 def dmrg(
     model: Model = "xxz",
     sites: Sites = None,
@@ -119,18 +124,14 @@ def dmrg(
     save: Save = None,
     checkpoint: Checkpoint = None,
     checkpoint_s: CheckpointEvery = 60.0,
-    device: Device = "auto",
-    memory_limit: Limit = None,
+    *,
+    place: _Place,
     host_limit: Annotated[
         str | None,
         typer.Option(
             help="Host memory, beyond which tensors wait on disk; by default --memory-limit."
         ),
     ] = None,
-    scheduler: Scheduler = None,
-    in_process: InProcess = False,
-    cpu_workers: CpuWorkers = None,
-    gpus: Gpus = None,
     json: Json = False,
 ) -> None:
     """Find a ground state. Several values of an option make a sweep on a cluster."""
@@ -144,6 +145,7 @@ def dmrg(
         cases.build(model, values, conserve, state),
         {**settings, "noise": schedule, "lanczos_steps": lanczos_steps},
         observe or ["Sz"],
-        running.Place(device, memory_limit, scheduler, in_process, cpu_workers, gpus, host_limit),
+        place,
+        host_limit,
         outputs.Outputs(out, plot, save, checkpoint, checkpoint_s, json),
     )

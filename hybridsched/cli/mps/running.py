@@ -4,7 +4,6 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import hybridsched as hs
@@ -14,62 +13,13 @@ from hybridsched.cli.mps.cases import Case
 from hybridsched.cli.mps.measuring import Observer, record_sweep
 from hybridsched.cli.mps.outputs import Outputs
 from hybridsched.cli.mps.tables import Result
-from hybridsched.cli.options import check_one_place, embedded
+from hybridsched.cli.options import embedded
 from hybridsched.cli.output import note
+from hybridsched.cli.place import Place
 from hybridsched.errors import InputError
 from hybridsched.runtime.hardware import usable_cores
-from hybridsched.runtime.request import parse_options
 
 _TABLE_ROWS = 10
-
-
-@dataclass(frozen=True)
-class Place:
-    device: str
-    memory_limit: str | None
-    scheduler: str | None
-    in_process: bool
-    cpu_workers: int | None
-    gpus: int | None
-    host_limit: str | None = None
-
-    def __post_init__(self) -> None:
-        parse_options(None, "auto", self.device, self.memory_limit)
-        check_one_place(self.in_process, self.scheduler, self.cpu_workers, self.gpus)
-
-    def observer(self, case: Case, names: Sequence[str], every: int = 1) -> Observer:
-        """Only the run is bound to a GPU: this process may have none."""
-        device = "cpu" if self.device == "cpu" else "auto"
-        observer = Observer(case.model, names, device, self.memory_limit, every)
-        observer.check()
-        return observer
-
-    def run(self, function: Callable[..., Any], runs: list[dict[str, Any]]) -> list[Any]:
-        """For each run its result or its error, unless all fail."""
-        common: dict[str, Any] = {"device": self.device, "memory_limit": self.memory_limit}
-        if self.host_limit is not None:
-            common["host_limit"] = self.host_limit
-        common["progress"] = sys.stderr.isatty()
-        asked = self.scheduler or self.cpu_workers is not None or self.gpus is not None
-        if len(runs) == 1 and not asked:
-            return [function(**runs[0], **common)]
-        for run in runs:  # before a cluster starts, and before any run does
-            checked(function, run | common)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"run \d+ failed")  # the outputs say so
-            if self.in_process:
-                return mps.scan(function, runs, **common)
-            with self._cluster(len(runs)) as cluster:
-                note(f"dashboard: {cluster.dashboard_link}")
-                return mps.scan(function, runs, cluster, **common)
-
-    def _cluster(self, runs: int) -> Any:
-        if self.scheduler:
-            return hs.connect(self.scheduler)
-        workers = self.cpu_workers
-        if workers is None and self.device != "gpu":
-            workers = min(runs, usable_cores())
-        return embedded(self.device, workers, self.gpus)
 
 
 def evolve(
@@ -86,7 +36,7 @@ def evolve(
     if every is None and outputs.shows_everything:
         every = 1
     observers = [
-        place.observer(case, names, every or _a_tenth(settings["t"], case.parameters["dt"]))
+        _observer(place, case, names, every or _a_tenth(settings["t"], case.parameters["dt"]))
         for case in cases
     ]
     runs = [
@@ -94,7 +44,7 @@ def evolve(
         for case, observer in zip(cases, observers)
     ]
     results = []
-    for case, observer, found in zip(cases, observers, place.run(mps.tebd, runs)):
+    for case, observer, found in zip(cases, observers, _run(place, mps.tebd, runs)):
         if isinstance(found, Exception):
             results.append(Result(case, error=found))
         else:
@@ -109,16 +59,19 @@ def minimise(
     settings: Mapping[str, Any],
     names: Sequence[str],
     place: Place,
+    host_limit: str | None,
     outputs: Outputs,
 ) -> None:
     outputs.check(cases)
-    observers = [place.observer(case, names) for case in cases]
+    observers = [_observer(place, case, names) for case in cases]
     runs = [
         {**case.arguments, **settings, **outputs.checkpoints(case), "callback": record_sweep}
         for case in cases
     ]
     results = []
-    for case, observer, found in zip(cases, observers, place.run(mps.dmrg, runs)):
+    for case, observer, found in zip(
+        cases, observers, _run(place, mps.dmrg, runs, host_limit=host_limit)
+    ):
         if isinstance(found, Exception):
             results.append(Result(case, error=found))
             continue
@@ -136,3 +89,39 @@ def _a_tenth(t: float, dt: float) -> int:
     """Of the steps. The run itself refuses a bad `t` or `dt`."""
     steps = abs(t / dt) if dt else 0.0
     return max(math.ceil(round(steps) / _TABLE_ROWS), 1) if math.isfinite(steps) else 1
+
+
+def _observer(place: Place, case: Case, names: Sequence[str], every: int = 1) -> Observer:
+    """Only the run is bound to a GPU: this process may have none."""
+    device = "cpu" if place.device == "cpu" else "auto"
+    observer = Observer(case.model, names, device, place.memory_limit, every)
+    observer.check()
+    return observer
+
+
+def _run(
+    place: Place, function: Callable[..., Any], runs: list[dict[str, Any]], **common: Any
+) -> list[Any]:
+    """For each run its result or its error, unless all fail."""
+    common |= {"device": place.device, "memory_limit": place.memory_limit}
+    common["progress"] = sys.stderr.isatty()
+    if len(runs) == 1 and not place.asks_for_cluster:
+        return [function(**runs[0], **common)]
+    for run in runs:  # before a cluster starts, and before any run does
+        checked(function, run | common)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"run \d+ failed")  # the outputs say so
+        if place.in_process:
+            return mps.scan(function, runs, **common)
+        with _cluster(place, len(runs)) as cluster:
+            note(f"dashboard: {cluster.dashboard_link}")
+            return mps.scan(function, runs, cluster, **common)
+
+
+def _cluster(place: Place, runs: int) -> Any:
+    if place.scheduler:
+        return hs.connect(place.scheduler)
+    workers = place.cpu_workers
+    if workers is None and place.device != "gpu":
+        workers = min(runs, usable_cores())
+    return embedded(place.device, workers, place.gpus)
