@@ -17,10 +17,10 @@ from waiting import until
 
 import hybridsched as hs
 from benchmarks.served import workers_of
+from hybridsched.runtime.display.bars import bars_of
 from hybridsched.runtime.launcher import Workers
 from hybridsched.service.dashboard.graph import graph_of
 from hybridsched.service.dashboard.predictions import timings_of
-from hybridsched.service.dashboard.timeline import bars_of
 from hybridsched.service.records import EventInfo, TaskInfo
 
 # Each would add an element of the class x, or show as something else, if it were not text.

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
-from hybridsched.errors import InputError, LimitError, UnknownJobError
+from hybridsched.errors import HybridschedError, InputError, LimitError, UnknownJobError
 from hybridsched.formats.outgoing import Upload, upload_of, upload_of_file
 from hybridsched.remote.job import JOBS, ServiceJob
 from hybridsched.remote.link import Link
@@ -132,6 +132,19 @@ class ServiceConnection:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.address}{', closed' * self._link.is_closed}>"
+
+    def _repr_html_(self) -> str:
+        from hybridsched.runtime.display.pages import Offer, cluster_page
+
+        title = f"Service {self.address}"
+        try:
+            said = self._link.glance("/api/v1/service")
+        except HybridschedError as error:
+            return cluster_page(title, "", (), str(error))
+        offers = [Offer(*(each[name] for name in Offer._fields)) for each in said["devices"]]
+        return cluster_page(
+            title, self.dashboard_link, offers, None if offers else "It has no workers."
+        )
 
     def _infos(self, status: str | None, limit: int | None) -> Iterator[dict[str, Any]]:
         before, count = None, 0

@@ -1,12 +1,13 @@
 """A job on a service."""
 
+import asyncio
 import base64
 import contextlib
 import math
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from hybridsched import formats
-from hybridsched.errors import InputError, JobCancelledError, UnknownJobError
+from hybridsched.errors import HybridschedError, InputError, JobCancelledError, UnknownJobError
 from hybridsched.remote.link import Link, error_of
 from hybridsched.runtime.arrays import check_host_room
+from hybridsched.runtime.display.layout import Wire
 from hybridsched.runtime.jobs.job import Status
 from hybridsched.runtime.lazy.array import lazy
 from hybridsched.runtime.report import Report, StepRecord, TaskRecord
@@ -25,7 +27,7 @@ from hybridsched.storage import Sink
 from hybridsched.storage.files import as_path, replacing
 
 JOBS = "/api/v1/jobs"
-_POLL_S = 30.0
+_POLL_S, _AWAIT_S = 30.0, 0.5
 
 
 class ServiceJob:
@@ -92,21 +94,37 @@ class ServiceJob:
 
     def report(self) -> Report:
         """The routes with their reasons: as taken so far, and for the other tasks as forecast."""
-        detail = self._link.call("GET", f"{self._path}/detail")
-        detail["shape"] = tuple(detail["shape"])
-        detail["steps"] = tuple(_as(StepRecord, each) for each in detail["steps"])
-        detail["tasks"] = tuple(_as(TaskRecord, each) for each in detail["tasks"])
-        report: Report = _as(Report, detail)
-        return report
+        return _report(self._link.call("GET", f"{self._path}/detail"))
 
     def timeline(self) -> Timeline:
         """Each device's copies and compute, in the tasks that have finished."""
-        events = self._link.call("GET", f"{self._path}/detail")["events"]
-        return Timeline(tuple(_as(Event, each) for each in events))
+        return _timeline(self._link.call("GET", f"{self._path}/detail"))
 
     def __repr__(self) -> str:
         name = f" {self._info['name']!r}" * bool(self._info["name"])
         return f"<Job {self.id}{name}, {self._info['status']} when last seen>"
+
+    def _repr_html_(self) -> str:
+        from hybridsched.runtime.display.pages import job_page
+
+        info, detail, stale = self._info, None, None
+        try:
+            info = self._link.glance(self._path)
+            detail = self._link.glance(f"{self._path}/detail")
+        except HybridschedError as error:
+            stale = f"As last seen, since {error}"
+        problem = info["problem"] and "{error}: {message}".format_map(info["problem"])
+        remarks = [info["name"], info["waits_for"] and f"Waits for {info['waits_for']}", problem]
+        shown = (_report(detail), _timeline(detail)) if detail and detail["dtype"] else (None, None)
+        return job_page(
+            f"Job {self.id}", info["status"], info["progress"], [*remarks, stale], *shown
+        )
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Short waits, so that no thread is held for long once the caller is cancelled."""
+        while not (yield from asyncio.to_thread(self.wait, _AWAIT_S).__await__()):
+            pass
+        return (yield from asyncio.to_thread(self.result).__await__())
 
     def _take(self, info: dict[str, Any]) -> None:
         self._files: list[str] | None = info.pop("values", None)
@@ -163,6 +181,23 @@ class ServiceJob:
         for chunk in self._chunks(number, self._info["results"][number]["nbytes"] - flat.size):
             flat[done : done + len(chunk)] = np.frombuffer(chunk, np.uint8)
             done += len(chunk)
+
+
+def _report(detail: dict[str, Any]) -> Report:
+    tasks = detail["tasks"]
+    records = {
+        "shape": tuple(detail["shape"]),
+        "steps": tuple(_as(StepRecord, each) for each in detail["steps"]),
+        "tasks": tuple(_as(TaskRecord, each) for each in tasks),
+        "_task_wires": tuple(Wire(*(each[name] for name in Wire._fields)) for each in tasks),
+        "_step_wires": (),
+    }
+    report: Report = _as(Report, detail | records)
+    return report
+
+
+def _timeline(detail: dict[str, Any]) -> Timeline:
+    return Timeline(tuple(_as(Event, each) for each in detail["events"]))
 
 
 def _as(kind: Any, record: dict[str, Any]) -> Any:

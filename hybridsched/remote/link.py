@@ -113,6 +113,13 @@ class Link:
         except ValueError:
             raise self._stranger() from None
 
+    def glance(self, path: str, query: Mapping[str, Any] | None = None) -> Any:
+        """One short attempt at a GET, for a display that must not wait for a restart."""
+        try:
+            return self.call("GET", path, query, deadline=time.monotonic())
+        except TimeoutError as error:
+            raise ClusterError(str(error)) from None
+
     def chunks(self, path: str, start: int, end: int) -> Iterator[bytes]:
         """Of a file that never changes, up to its `end`. It goes on where it was cut off."""
         while start < end:

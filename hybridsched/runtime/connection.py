@@ -1,6 +1,7 @@
 """A connection to a Dask cluster, which takes jobs, functions and residents."""
 
 import atexit
+import logging
 import math
 import time
 import uuid
@@ -37,6 +38,8 @@ from hybridsched.runtime.sparse import is_sparse, resident_sparse
 from hybridsched.scheduling.feedback import Ledger
 from hybridsched.scheduling.router import Schedule, Snapshot, route
 
+_ASKING_S = 2.0
+
 
 class Connection:
     """Submits jobs to the workers of a Dask scheduler. Made by `connect`."""
@@ -67,6 +70,8 @@ class Connection:
         self.address: str = self.client.scheduler_info(n_workers=0)["address"]
         self.dashboard_link: str = self.client.dashboard_link
         atexit.register(self.close)
+        for name in ("distributed.scheduler", "tornado.application"):
+            logging.getLogger(name).addFilter(_is_not_about_exit)
         if not _is_on_worker():
             connections.append(self)
 
@@ -177,6 +182,26 @@ class Connection:
         state = "closed" if self._closed else f"dashboard at {self.dashboard_link}"
         return f"<{type(self).__name__} {self.address}, {state}>"
 
+    def _repr_html_(self) -> str:
+        from hybridsched.runtime.display.pages import Offer, cluster_page
+
+        title, client = f"{type(self).__name__} {self.address}", self.client
+        if not (self._is_open and client.scheduler):
+            return cluster_page(f"{title}, closed", "", (), None)
+        try:
+            said = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=_ASKING_S)
+        except OSError:
+            return cluster_page(title, self.dashboard_link, (), "The scheduler does not answer.")
+        workers = said["workers"]
+        devices = [each.device for each in roster.members(workers)]
+        offers = [Offer(x.name, x.kind, x.profile.model, x.memory_bytes) for x in devices]
+        remark = None if workers else "It has no workers."
+        if plain := sum(roster.KEY not in each for each in workers.values()):
+            remark = f"Plain Dask workers that the next job will adopt: {plain:,}"
+        elif problem := self._gpu_problem or roster.gpu_problem(workers):
+            remark = remark if any(x.kind == "gpu" for x in devices) else f"No GPU: {problem}"
+        return cluster_page(title, self.dashboard_link, offers, remark)
+
     def _submit_tasks(
         self,
         plan: Callable[[Snapshot], Schedule],
@@ -217,6 +242,12 @@ class Connection:
 def _patience_s(dask_scheduler: Any) -> float:
     """Runs on the scheduler."""
     return dask_scheduler.no_workers_timeout or math.inf
+
+
+def _is_not_about_exit(record: logging.LogRecord) -> bool:
+    """Python ends Dask's thread pools before it lets us close, so pending jobs would log errors."""
+    said = f"{record.msg} {record.exc_info and record.exc_info[1]}"
+    return "cannot schedule new futures after" not in said
 
 
 def _is_on_worker() -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +14,9 @@ from hybridsched.model.program import kernel_name
 from hybridsched.model.units import format_bytes, format_seconds
 from hybridsched.planning.compiler import step_costs
 from hybridsched.planning.contraction import Contraction
+from hybridsched.runtime.display.layout import Wire
+from hybridsched.runtime.display.text import Sheet, more
+from hybridsched.runtime.display.text import printable as printable
 from hybridsched.scheduling.router import Route, Schedule
 
 _SHOWN_STEPS, _SHOWN_TASKS, _SHOWN_LABELS = 12, 24, 6
@@ -59,27 +62,46 @@ class Report:
     actual_s: float | None
     steps: tuple[StepRecord, ...]
     tasks: tuple[TaskRecord, ...]
+    _task_wires: tuple[Wire, ...] = field(default=(), kw_only=True, compare=False)
+    _step_wires: tuple[Wire, ...] = field(default=(), kw_only=True, compare=False)
+    """For pictures: one for each task or step, or none. Steps have them if they are one tree."""
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        record = dataclasses.asdict(dataclasses.replace(self, _task_wires=(), _step_wires=()))
+        del record["_task_wires"], record["_step_wires"]
+        return record
 
     def __repr__(self) -> str:
-        if not self.operands:
-            times = (
-                f"predicted {format_seconds(self.predicted_s)}, actual {_seconds(self.actual_s)}"
-            )
-            return f"a function: {times}\n\n{self._task_table()}"
-        head = (
-            f"{self.operands} tensors -> {self.dtype}{list(self.shape)}: "
-            f"{_count(self.multiply_adds)} multiply-adds, peak {format_bytes(self.peak_bytes)}, "
-            f"predicted {format_seconds(self.predicted_s)}, actual {_seconds(self.actual_s)}"
-        )
-        if not self.tasks:
+        head = f"predicted {format_seconds(self.predicted_s)}, actual {_seconds(self.actual_s)}"
+        if self.operands:
+            peak = format_bytes(self.peak_bytes)
+            head = f"{_count(self.multiply_adds)} multiply-adds, peak {peak}, {head}"
+        head = f"{self._subject()}: {head}"
+        if self.operands and not self.tasks:
             return f"{head}\nAn extent is zero or no blocks meet, so there is nothing to compute."
-        steps = [self._step_table()] if self.steps else []
-        return "\n\n".join((head, *steps, self._task_table()))
+        sheets = self._sheets().values()
+        return "\n\n".join((head, *(f"{table(x.head, x.rows)}\n{x.more}".rstrip() for x in sheets)))
 
-    def _step_table(self) -> str:
+    def _repr_html_(self) -> str:
+        from hybridsched.runtime.display.pages import report_page
+
+        return report_page(self)
+
+    def _subject(self) -> str:
+        if not self.operands:
+            return "a function"
+        return f"{self.operands} tensors -> {self.dtype}{list(self.shape)}"
+
+    def _totals(self) -> dict[str, str]:
+        times = {"predicted": _seconds(self.predicted_s), "actual": _seconds(self.actual_s)}
+        sizes = {"multiply-adds": _count(self.multiply_adds), "peak": format_bytes(self.peak_bytes)}
+        return sizes | times if self.operands else times
+
+    def _sheets(self) -> dict[str, Sheet]:
+        steps = {"Steps": self._step_sheet()} if self.steps else {}
+        return steps | {"Tasks": self._task_sheet()} if self.tasks else steps
+
+    def _step_sheet(self) -> Sheet:
         slowest = sorted(self.steps, key=lambda each: -each.predicted_s)[:_SHOWN_STEPS]
         rows = [
             (
@@ -94,9 +116,9 @@ class Report:
             for x in sorted(slowest, key=lambda each: (each.task, each.step))
         ]
         head = ("task", "step", "contraction", "kernels", "device", "multiply-adds", "predicted")
-        return table(head, rows) + _more(len(self.steps) - len(rows), "quicker steps")
+        return Sheet(head, rows, more(len(self.steps) - len(rows), "quicker steps"))
 
-    def _task_table(self) -> str:
+    def _task_sheet(self) -> Sheet:
         rows = [
             (
                 *(number, x.name, x.device, _count(x.pieces)),
@@ -107,9 +129,8 @@ class Report:
             for number, x in enumerate(self.tasks[:_SHOWN_TASKS])
         ]
         head = ("task", "name", "device", "pieces", "predicted", "actual", "bytes in", "bytes out")
-        return table((*head, "why not elsewhere"), rows) + _more(
-            len(self.tasks) - len(rows), "tasks"
-        )
+        rest = more(len(self.tasks) - len(rows), "tasks")
+        return Sheet((*head, "why not elsewhere"), rows, rest)
 
 
 def make_report(
@@ -127,7 +148,15 @@ def make_report(
             steps += _steps(number, task.operation, route, expression.names)
     operands, shape = len(expression.shapes), expression.network.shape
     report = graph_report(operands, shape, dtype, schedule, task_s, actual_s)
-    return dataclasses.replace(report, steps=tuple(steps))
+    wires: tuple[Wire, ...] = ()
+    if schedule and len(targets) == 1 and steps:
+        work = schedule.graph.tasks[steps[0].task].operation
+        assert isinstance(work, Contraction)
+        tree, device = work.tree, schedule.routes[steps[0].task].device
+        if len(steps) == len(tree.steps):
+            made = enumerate(tree.steps, tree.leaves)
+            wires = tuple(Wire(device.name, device.kind, pair, node) for node, pair in made)
+    return dataclasses.replace(report, steps=tuple(steps), _step_wires=wires)
 
 
 def graph_report(
@@ -139,7 +168,7 @@ def graph_report(
     actual_s: float | None,
 ) -> Report:
     """Without steps. The shape and the dtype are those of the first result."""
-    routed = zip(schedule.graph.tasks, schedule.routes) if schedule else ()
+    routed = [*zip(schedule.graph.tasks, schedule.routes)] if schedule else []
     return Report(
         operands=operands,
         shape=shape,
@@ -150,6 +179,9 @@ def graph_report(
         actual_s=actual_s,
         steps=(),
         tasks=tuple(_task_record(x.name, y, task_s.get(i)) for i, (x, y) in enumerate(routed)),
+        _task_wires=tuple(
+            Wire(y.device.name, y.device.kind, x.sources, x.target) for x, y in routed
+        ),
     )
 
 
@@ -165,10 +197,6 @@ def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     cells = [[printable(str(cell)) for cell in row] for row in (head, *rows)]
     widths = [max(len(row[i]) for row in cells) for i in range(len(head))]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _task_record(name: str, route: Route, actual_s: float | None) -> TaskRecord:
@@ -226,7 +254,3 @@ def _count(number: int) -> str:
 
 def _seconds(seconds: float | None) -> str:
     return "-" if seconds is None else format_seconds(seconds)
-
-
-def _more(count: int, what: str) -> str:
-    return f"\n... and {count} more {what}" if count else ""

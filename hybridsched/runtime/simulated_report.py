@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from hybridsched.cost.machines import MachineProfile
 from hybridsched.cost.profile import Device
 from hybridsched.model.units import format_seconds
-from hybridsched.runtime.report import Report, printable, table
+from hybridsched.runtime.display.text import Sheet, printable
+from hybridsched.runtime.report import Report
 from hybridsched.runtime.timeline import Event, Timeline
 from hybridsched.scheduling.simulator import Played
 
@@ -42,35 +43,44 @@ class SimulatedReport(Report):
         return statistics.fmean(shares) if shares else None
 
     def to_dict(self) -> dict[str, Any]:
-        record = dataclasses.asdict(dataclasses.replace(self, _timeline=Timeline(())))
+        record = Report.to_dict(dataclasses.replace(self, _timeline=Timeline(())))
         del record["_timeline"]
         return {"simulated": True, **record}
 
     def __repr__(self) -> str:
+        return f"{self._headline()}\n\n{super().__repr__()}"
+
+    def _repr_html_(self) -> str:
+        from hybridsched.runtime.display.pages import report_page
+
+        return report_page(self, self._timeline, self._headline())
+
+    def _headline(self) -> str:
         cost = "no price is given"
         if self.cost is not None:
             cost = f"cost {self.cost:.3g} at {self.price_per_hour:g} for each host and hour"
-        head = (
+        return (
             f"simulated on {printable(self.machine)} ({self.hosts:,} host{'s' * (self.hosts > 1)}, "
             f"{self.gpus:,} GPU{'s' * (self.gpus != 1)}): "
             f"{format_seconds(self.predicted_s)}, {cost}"
         )
-        busy = [self._busy_table()] if self.busy else []
-        return "\n\n".join((head, super().__repr__(), *busy))
+
+    def _sheets(self) -> dict[str, Sheet]:
+        return super()._sheets() | ({"Devices": self._busy_sheet()} if self.busy else {})
 
     def _shares(self, kind: str) -> list[float]:
         return [x for name, x in self.busy.items() if name.rpartition("-")[2].startswith(kind)]
 
-    def _busy_table(self) -> str:
+    def _busy_sheet(self) -> Sheet:
         if len(self.busy) <= _SHOWN_DEVICES:
             rows = [(name, f"{share:.0%}") for name, share in self.busy.items()]
-            return table(("device", "busy (simulated)"), rows)
+            return Sheet(("device", "busy (simulated)"), rows)
         summary = [
             (kind, len(shares), *(f"{each(shares):.0%}" for each in (statistics.fmean, min, max)))
             for kind in ("cpu", "gpu")
             if (shares := self._shares(kind))
         ]
-        return table(("kind", "devices", "busy (simulated)", "least", "most"), summary)
+        return Sheet(("kind", "devices", "busy (simulated)", "least", "most"), summary)
 
 
 def simulated_report(

@@ -63,6 +63,11 @@ class Timeline:
             f"{devices} device{'s' * (devices != 1)} in {format_seconds(_end_s(self))}>"
         )
 
+    def _repr_html_(self) -> str:
+        from hybridsched.runtime.display.pages import timeline_page
+
+        return timeline_page(self)
+
 
 def check_timeline_path(path: str | os.PathLike[str]) -> Path:
     """Raise what `Timeline.save` would, before there is any work to lose."""

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from hybridsched.apps.mps.state import State
 from hybridsched.checks import check_callback
 from hybridsched.errors import InputError
 from hybridsched.toolkit import result_of
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 def check_start(model: Model, state: Any, callback: Any, method: str) -> None:
@@ -37,12 +41,20 @@ def progress_bar(is_shown: bool, name: str, total: int) -> Iterator[Callable[[st
         yield lambda remark, done: None
         return
     from rich import progress
-    from rich.console import Console
 
     columns = *progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[remark]}")
-    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+    with progress.Progress(*columns, console=console(), redirect_stdout=False) as bar:
         task = bar.add_task(name, total=total, remark="")
         yield lambda remark, done: bar.update(task, completed=done, remark=remark)
+
+
+def console() -> "Console":
+    """For progress bars. A notebook without ipywidgets gets them as a terminal does."""
+    from rich.console import Console
+
+    if (plain := Console(stderr=True)).is_jupyter and not find_spec("ipywidgets"):
+        return Console(force_jupyter=False, force_terminal=True)
+    return plain
 
 
 def wait_for(job: Any, progress: bool, name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from hybridsched.apps.mps import evolution, ground_state
 from hybridsched.apps.mps.jobs import on_cluster
+from hybridsched.apps.mps.runs import console
 from hybridsched.errors import InputError
 
 Arguments = dict[str, Any]
@@ -35,13 +36,12 @@ def scan(
     A run that fails gives a warning, and its error in place of its result. If all fail, the first
     error is raised.
     """
-    from rich.console import Console
     from rich.progress import Progress
 
     if not any(function is each for each in _ESTIMATES):
         raise InputError(f"a scan runs mps.tebd or mps.dmrg, not {function!r:.80}")
     calls = _calls(function, runs, common)
-    with Progress(console=Console(stderr=True), transient=True, disable=not progress) as bar:
+    with Progress(console=console(), transient=True, disable=not progress) as bar:
         task = bar.add_task(f"{len(calls):,} runs", total=len(calls))
 
         def show(done: float) -> None:

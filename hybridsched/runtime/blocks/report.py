@@ -8,7 +8,9 @@ import numpy as np
 from hybridsched.model.blocks.jobs import PLACE, STEP
 from hybridsched.model.blocks.program import BATCHES, COLUMNS, DEPTH, KERNEL_NAMES, ROWS, TERMS
 from hybridsched.planning.blocks.contraction import BlockContraction
+from hybridsched.planning.blocks.skeleton import LEFT, MADE, RIGHT
 from hybridsched.runtime.blocks.batch import Batch
+from hybridsched.runtime.display.layout import Wire
 from hybridsched.runtime.report import Report, StepRecord, make_report, term_text
 from hybridsched.scheduling.router import Route, Schedule
 
@@ -21,7 +23,10 @@ def block_report(
         return report
     work = schedule.graph.tasks[0].operation
     assert isinstance(work, BlockContraction)
-    return replace(report, steps=tuple(_steps(batch, work, schedule.routes[0])))
+    steps, device = tuple(_steps(batch, work, schedule.routes[0])), schedule.routes[0].device
+    nodes = work.skeleton.steps[: len(steps), [LEFT, RIGHT, MADE]].tolist()
+    wires = [Wire(device.name, device.kind, pair, made) for *pair, made in nodes]
+    return replace(report, steps=steps, _step_wires=tuple(wires * (len(batch.networks) == 1)))
 
 
 def _steps(batch: Batch, work: BlockContraction, route: Route) -> Iterator[StepRecord]:

@@ -1,8 +1,10 @@
 """A submitted contraction, graph or function."""
 
+import asyncio
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from distributed import Client, Future
@@ -48,7 +50,7 @@ def has_started(client: Client, futures: "Sequence[Future[Any]]") -> bool:
 
 
 class Job:
-    """Made by `submit` or `call`."""
+    """Made by `submit` or `call`. `await job` is `result` for an event loop."""
 
     def __init__(self, schedule: Schedule | None, started: float, reporter: Reporter) -> None:
         self._record, self._started, self._reporter = Record(schedule), started, reporter
@@ -59,7 +61,7 @@ class Job:
         self._error: BaseException | None = None
         self._actual_s: float | None = None
         self._live: Live | None = None
-        self._notify: Callable[[], object] | None = None
+        self._listeners: list[Callable[[], object]] = []
 
     @property
     def status(self) -> Status:
@@ -104,6 +106,27 @@ class Job:
         what = f"{report.dtype}{list(report.shape)}" if report.operands else report.tasks[0].name
         return f"<Job {self._status}: {what}>"
 
+    def _repr_html_(self) -> str:
+        from hybridsched.runtime.display.pages import job_page
+
+        status, record = self.status, self._so_far()
+        error = status == "failed" and f"{type(self._error).__name__}: {self._error}"
+        return job_page(
+            "Job", status, self.progress, [error], self._report(record), record.timeline
+        )
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """The job goes on if whoever awaits it is cancelled."""
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
+                loop.call_soon_threadsafe(ended.set)
+
+        self._when_ended(notify)
+        yield from ended.wait().__await__()
+        return self.result()
+
     def _so_far(self) -> Record:
         return live.record() if (live := self._live) else self._record
 
@@ -114,7 +137,7 @@ class Job:
         """It is called once, from any thread, and must not block."""
         with self._lock:
             if not self._ended.is_set():
-                self._notify = notify
+                self._listeners.append(notify)
                 return
         notify()
 
@@ -148,6 +171,6 @@ class Job:
         finally:
             with self._lock:
                 self._ended.set()
-                notify, self._notify = self._notify, None
-            if notify:
+                listeners, self._listeners = self._listeners, []
+            for notify in listeners:
                 notify()

@@ -92,6 +92,11 @@ class GraphPlan:
     def __repr__(self) -> str:
         return repr(self.report())
 
+    def _repr_html_(self) -> str:
+        from hybridsched.runtime.display.pages import report_page
+
+        return report_page(self.report(), self.timeline())
+
     def _run(self, outs: Sequence[Any], progress: Callable[[float], None] | None) -> list[Any]:
         start_s, machine, planned = time.perf_counter(), this_machine(), self._planned
         check_will_end(self.predicted_s)

@@ -9,7 +9,7 @@ from distributed.dashboard.core import BokehApplication
 from distributed.dashboard.scheduler import template_variables
 from tornado.ioloop import IOLoop
 
-from hybridsched.service.dashboard.colours import Colours
+from hybridsched.runtime.display.colours import Colours
 from hybridsched.service.dashboard.devices import DevicesPage
 from hybridsched.service.dashboard.job import JobPage, PredictionsPage, RoutesPage, TimelinePage
 from hybridsched.service.dashboard.job_list import JobsPage

@@ -8,9 +8,9 @@ from typing import Any
 from bokeh.models import Range1d, TapTool
 
 from hybridsched.model.units import format_seconds
+from hybridsched.runtime.display.layout import Layout, Node, Wire, lay_out
+from hybridsched.runtime.display.text import shortened
 from hybridsched.service.dashboard import plots
-from hybridsched.service.dashboard.layout import Layout, Node, lay_out
-from hybridsched.service.dashboard.markup import shortened
 from hybridsched.service.records import TaskInfo
 
 _TOLD = ("task", "device", "state", "predicted", "actual", "why_not_elsewhere")
@@ -27,7 +27,7 @@ class Graph:
 
 def graph_of(tasks: Sequence[TaskInfo], has_ended: bool = False) -> Graph:
     """It flows down to the result, or to the right if it is longer than wide."""
-    layout = lay_out(tasks)
+    layout = lay_out([Wire(x.device, x.kind, x.reads, x.makes) for x in tasks])
     flows_down = layout.widest > layout.layers
     places = [*((x.place, x.layer) for x in layout.nodes), (0.5, 1.0)]
     points = [(x, 0.08 + 0.84 * y) if flows_down else (0.03 + 0.94 * y, x) for x, y in places]

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hybridsched.errors import UnknownJobError
-from hybridsched.service.dashboard.colours import GREY
+from hybridsched.runtime.display.bars import bars_of
+from hybridsched.runtime.display.colours import GREY
 from hybridsched.service.dashboard.graph import GraphPlot, graph_of, state_of
 from hybridsched.service.dashboard.page import Card, Page
 from hybridsched.service.dashboard.predictions import Point, PredictionsPlot, Timings, timings_of
-from hybridsched.service.dashboard.timeline import TimelinePlot, bars_of, totals_of
+from hybridsched.service.dashboard.timeline import TimelinePlot, totals_of
 from hybridsched.service.records import ENDED, Detail, JobInfo
 
 Result = TypeVar("Result")

@@ -9,16 +9,9 @@ from jinja2 import ChoiceLoader, Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from hybridsched.model.units import format_bytes, format_seconds
-from hybridsched.runtime.report import printable
+from hybridsched.runtime.display.text import shortened
 
 _FOLDER = Path(__file__).with_name("templates")
-_MOST_CHARACTERS = 2000
-
-
-def shortened(text: str, most: int = _MOST_CHARACTERS) -> str:
-    """With control characters written out."""
-    text = text if len(text) <= most else f"{text[: most - 1]}…"
-    return text if text.isprintable() else printable(text)
 
 
 def panel(name: str, **values: Any) -> str:

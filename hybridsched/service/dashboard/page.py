@@ -15,9 +15,9 @@ from distributed import Scheduler
 from distributed.dashboard.components.scheduler import BOKEH_THEME
 
 from hybridsched.errors import InputError
+from hybridsched.runtime.display.colours import Colours
 from hybridsched.service import access
 from hybridsched.service.dashboard import markup
-from hybridsched.service.dashboard.colours import Colours
 
 if TYPE_CHECKING:
     from hybridsched.service.jobs import Jobs

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from bokeh.models import FixedTicker, Range1d
 
 from hybridsched.model.units import format_seconds
+from hybridsched.runtime.display.colours import GREY
+from hybridsched.runtime.display.text import shortened
 from hybridsched.service.dashboard import plots
-from hybridsched.service.dashboard.colours import GREY
-from hybridsched.service.dashboard.markup import shortened
 from hybridsched.service.records import TaskInfo
 
 _MOST_POINTS = 500

@@ -4,10 +4,18 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from hybridsched.service.records import TaskInfo
+from typing import NamedTuple
 
 _MOST_NODES, _MOST_LAYERS, _MOST_IN_LAYER, _MOST_EDGES = 400, 60, 80, 1200
+
+
+class Wire(NamedTuple):
+    """A task's or a step's place in its graph. Arrays go by number."""
+
+    device: str
+    kind: str
+    reads: Sequence[int]
+    makes: int
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Layout:
     """The nodes that make what no task reads."""
 
 
-def lay_out(tasks: Sequence[TaskInfo]) -> Layout:
+def lay_out(tasks: Sequence[Wire]) -> Layout:
     """A task comes after those whose arrays it reads."""
     layers = _layers(tasks)
     most = _MOST_IN_LAYER
@@ -62,7 +70,7 @@ def lay_out(tasks: Sequence[TaskInfo]) -> Layout:
     return Layout(nodes, shown, len(layers), widest, count - len(shown), last)
 
 
-def _layers(tasks: Sequence[TaskInfo]) -> list[list[int]]:
+def _layers(tasks: Sequence[Wire]) -> list[list[int]]:
     depths: list[int] = []
     ready: dict[int, int] = {}
     for task in tasks:
@@ -76,7 +84,7 @@ def _layers(tasks: Sequence[TaskInfo]) -> list[list[int]]:
     return layers
 
 
-def _groups(layer: Sequence[int], tasks: Sequence[TaskInfo], most: int) -> list[list[int]]:
+def _groups(layer: Sequence[int], tasks: Sequence[Wire], most: int) -> list[list[int]]:
     """Of one size, so that a device's share of the nodes is its share of the tasks."""
     if len(layer) <= most:
         return [[number] for number in layer]

@@ -1,0 +1,1 @@
+"""What reports, the dashboard and notebooks show, and the notebooks' HTML."""
