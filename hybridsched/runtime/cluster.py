@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import dask.config
 from distributed import LocalCluster
 
-from hybridsched.errors import ClusterError, InputError
+from hybridsched.checks import whole
+from hybridsched.errors import ClusterError
 from hybridsched.runtime.connection import Connection
 from hybridsched.runtime.launcher import Workers, check_protocol
-from hybridsched.runtime.worker_profiles import count
 
 _DASHBOARD_PORT = 8787
 _SCHEDULER_CONFIG = {
@@ -43,9 +43,8 @@ class Cluster(Connection):
     ) -> None:
         check_protocol(protocol)
         self._workers = Workers(cpu_workers, gpus, profiles)
-        for name, number in (("port", port), ("dashboard_port", dashboard_port or 0)):
-            if count(number, name) > 65535:
-                raise InputError(f"{name} must be at most 65535, not {number}")
+        whole(port, "port", 0, 65535)
+        whole(dashboard_port or 0, "dashboard_port", 0, 65535)
         if dashboard_port is None:
             dashboard_port = _DASHBOARD_PORT if _is_free(host, _DASHBOARD_PORT) else 0
         try:

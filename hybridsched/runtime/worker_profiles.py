@@ -2,7 +2,6 @@
 
 import json
 import math
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import yaml
 
+from hybridsched.checks import whole
 from hybridsched.cost.profile import Kind
 from hybridsched.errors import DeviceError, InputError
 from hybridsched.runtime.hardware import Gpus
@@ -63,9 +63,9 @@ def choose_gpus(wanted: int | Sequence[int] | None, found: Gpus) -> list[str]:
     """A count takes the first GPUs; a list names them by position, and may repeat one."""
     if wanted is None:
         return list(found.ids)
-    positions = wanted if isinstance(wanted, Sequence) else range(count(wanted, "gpus"))
+    positions = wanted if isinstance(wanted, Sequence) else range(whole(wanted, "gpus", 0))
     for position in positions:
-        if count(position, "each of gpus") >= len(found.ids):
+        if whole(position, "each of gpus", 0) >= len(found.ids):
             reason = found.problem or f"this machine has {len(found.ids)}"
             raise DeviceError(f"gpus={wanted} cannot be had: {reason}")
     return [found.ids[position] for position in positions]
@@ -98,7 +98,7 @@ def lay_out(
         specs.append(spec)
     left = max(cores - gpu.cores_per_worker * len(gpu_ids), 1)
     workers = math.ceil(left / cpu.cores_per_worker) if cpu_workers is None else cpu_workers
-    for number in range(count(workers, "cpu_workers")):
+    for number in range(whole(workers, "cpu_workers", 0)):
         own = left // workers + (number < left % workers)
         environment = {
             **_threads(max(own // cpu.tasks_at_once, 1)),
@@ -114,12 +114,6 @@ def lay_out(
             spare[emptiest] -= own
         specs.append(spec)
     return specs
-
-
-def count(value: object, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
-    return int(value)
 
 
 def _threads(threads: int) -> dict[str, str]:
@@ -144,7 +138,7 @@ def _settings(path: Path) -> dict[str, object]:
 def _setting(key: str, text: object, name: str) -> object:
     number = _number(text)
     if key in ("cores_per_worker", "tasks_at_once", "staging_threads"):
-        return count(int(number) if number.is_integer() else text, name, 1)
+        return whole(int(number) if number.is_integer() else text, name, 1)
     if key == "memory_share":
         if not 0 < number <= 1:
             raise InputError(f"{name} must be above 0 and at most 1, not {text!r}")
