@@ -111,7 +111,7 @@ def test_stored_formats_of_version_1():
 
 def test_a_damaged_calibration_is_measured_again_and_then_kept():
     path = Machine().calibration_path("cpu")
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text('{"format_version": 1, "kind": "cp')
     first = Machine().profile("cpu")
     assert profile_to_record(Machine().profile("cpu")) == profile_to_record(first)
