@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import (
+    adoption,
     amplitude,
     batched_solves,
     batches,
@@ -19,6 +20,7 @@ from benchmarks import (
     clusters,
     cpu,
     factorisations,
+    gradients,
     graphs,
     integrals,
     kernels,
@@ -40,6 +42,7 @@ from benchmarks import (
     triples,
 )
 from benchmarks.harness import Row, Skipped, calibration
+from benchmarks.headline import HEADLINE
 from hybridsched.model.units import format_bytes, format_seconds
 
 BENCHMARKS = {
@@ -54,6 +57,8 @@ BENCHMARKS = {
         *(batches.elements_on_cpu, batches.elements_on_gpu),
         *(triples.triples_on_gpu, triples.triples_against_pyscf, triples.triples_by_device),
         *(*solvers.ALL, *batched_solves.ALL, *matvec.ALL, *tomography.ALL, *lattice.ALL),
+        *(gradients.gradients_on_gpu, gradients.gradients_on_cpu, gradients.gradients_in_pytorch),
+        *(adoption.quimb_scripts, adoption.command_time),
         factorisations.factorisations,
         *(mps.tebd, mps.tebd_large, mps.tebd_length, mps.dmrg, mps.dmrg_on_cpu),
         mps_routing.mps_routing,
@@ -72,8 +77,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all")
     parser.add_argument("--json", type=Path, default=Path("benchmark-results.json"))
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(BENCHMARKS):
+    parser.add_argument("--headline", action="store_true", help="only a few cases of every area")
+    options, began = parser.parse_args(), time.perf_counter()
+    chosen = HEADLINE if options.headline else BENCHMARKS
+    if unknown := set(options.names) - set(chosen):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     command = [sys.executable, "-m", "hybridsched", "calibrate", "--json"]
     calibration.update(json.loads(subprocess.check_output(command)))
@@ -82,11 +89,11 @@ def main() -> None:
     models = ", ".join(each["model"] for each in record["calibration"]["devices"].values())
     print(f"{models}; calibrated in {format_seconds(record['calibration']['seconds'])}")
     print(LINE.format("", "first", "ours", "peer", "figure", "verdict", "against"))
-    for name in options.names or BENCHMARKS:
+    for name in options.names or chosen:
         print(name, flush=True)
         start = time.perf_counter()
         try:
-            for row in BENCHMARKS[name]():
+            for row in chosen[name]():
                 print(_line(row), flush=True)
                 if row.notes:
                     print(f"      {_notes(row.notes)}", flush=True)
@@ -100,8 +107,9 @@ def main() -> None:
             traceback.print_exc()
             record["failed"][name] = f"{type(error).__name__}: {error}"
         print(f"  took {format_seconds(time.perf_counter() - start)}")
+        record["seconds"] = time.perf_counter() - began
         options.json.write_text(json.dumps(record, indent=1))
-    print(f"JSON is in {options.json}")
+    print(f"{format_seconds(record['seconds'])} in all; JSON is in {options.json}")
     if record["failed"]:
         sys.exit(f"FAILED, so their rows do not count: {', '.join(record['failed'])}")
 

@@ -15,9 +15,9 @@ MIXED = 2_000
 _DISTINCT, _SAMPLES = 101, 24
 
 
-def batched_cholesky_on_gpu() -> Iterator[Row]:
+def batched_cholesky_on_gpu(orders: Sequence[int] = (*TINY, 64, 128, 512)) -> Iterator[Row]:
     cupy = need_gpu()
-    for n in (*TINY, 64, 128, 512):
+    for n in orders:
         a = _stack(cupy, n, ELEMENTS * (1 if n in TINY else 4) // n**2)
         check = _checker(np.linalg.cholesky, a)
         ours = measure(functools.partial(linalg.cholesky, a), check, 0.03)

@@ -46,8 +46,8 @@ def batches_against_numpy() -> Iterator[Row]:
         yield Row(_name((n, n, n)), ours, "numpy.matmul", theirs, Target(3, 10))
 
 
-def batches_on_gpu() -> Iterator[Row]:
-    return _on_gpu(SQUARES + OTHER_SHAPES)
+def batches_on_gpu(shapes: Sequence[Any] = SQUARES + OTHER_SHAPES) -> Iterator[Row]:
+    return _on_gpu(shapes)
 
 
 def mixed_sizes_on_cpu() -> Iterator[Row]:

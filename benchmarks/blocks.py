@@ -23,14 +23,16 @@ SHARES = {"Heisenberg": Target(0.4, 0.7), "Hubbard": Target(0.28, 0.5)}
 PROTOTYPE = "HYBRIDSCHED_PLANNER_PROTOTYPE"
 
 
-def blocks_on_gpu() -> Iterator[Row]:
+def blocks_on_gpu(
+    structures: Iterable[str] = h.STRUCTURES, bonds: Sequence[int] = BONDS
+) -> Iterator[Row]:
     """Operands resident, plan reused, and each call waits for its result."""
     cupy = need_gpu()
     for dtype in DTYPES:
         rate = _gemm_rate(cupy, dtype)
-        for structure in h.STRUCTURES:
+        for structure in structures:
             paths = list(h.PATHS)
-            for bond in BONDS:
+            for bond in bonds:
                 rows = list(_on_gpu(cupy, structure, bond, dtype, rate, paths))
                 yield from rows if dtype == "float64" else map(_without_target, rows)
                 if bond == BONDS[-2]:  # at the last size TeNPy takes seconds

@@ -1,7 +1,7 @@
 """TEBD and DMRG beside TeNPy. A row comes before its check, so a failure loses no timing."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ LARGE_BOND, LARGE_STEPS = 400, 2
 LONG_SITES, LONG_STEPS = 1000, 20
 CHAIN_SITES, LADDER_SITES, U = 64, 20, 4.0
 DMRG_BOND, DMRG_CPU_BOND = 1000, 200
+MODELS = ("Heisenberg", "Hubbard")
 _LARGEST_DEVIATION = 0.05  # the summed discarded weight of a long run is too large to bound much
 
 
@@ -71,13 +72,13 @@ def tebd_length() -> Iterator[Row]:
     yield Row(f"a step of {LONG_SITES} sites", long, f"{SITES} sites", short, linear, notes)
 
 
-def dmrg() -> Iterator[Row]:
+def dmrg(models: Sequence[str] = MODELS) -> Iterator[Row]:
     need_gpu()
-    yield from _sweeps(DMRG_BOND, "auto", Target(10, 60))
+    yield from _sweeps(DMRG_BOND, "auto", Target(10, 60), models)
 
 
 def dmrg_on_cpu() -> Iterator[Row]:
-    yield from _sweeps(DMRG_CPU_BOND, "cpu", Target(1, 3))
+    yield from _sweeps(DMRG_CPU_BOND, "cpu", Target(1, 3), MODELS)
 
 
 def _steps_from(model: Any, start: Any, steps: int, bond: int) -> Measured:
@@ -104,14 +105,15 @@ def _compared(
         within(name, deviation, 1e-8 + min(peer.outcome**0.5, _LARGEST_DEVIATION))
 
 
-def _sweeps(bond: int, device: str, target: Target) -> Iterator[Row]:
+def _sweeps(bond: int, device: str, target: Target, models: Sequence[str]) -> Iterator[Row]:
     mps_tenpy.require()
     ladder = functools.partial(mps_tenpy.hubbard_ladder, u=U)
     for name, model, terms in (
         (f"Heisenberg {CHAIN_SITES}", mps.xxz(CHAIN_SITES), mps_tenpy.heisenberg),
         (f"Hubbard 2×{LADDER_SITES // 2}", mps.hubbard(LADDER_SITES, U, width=2), ladder),
     ):
-        yield from _sweep(f"{name}, χ = {bond}", model, terms, bond, device, target)
+        if name.startswith(tuple(models)):
+            yield from _sweep(f"{name}, χ = {bond}", model, terms, bond, device, target)
 
 
 def _sweep(

@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
@@ -99,18 +99,19 @@ def triples_on_gpu() -> Iterator[Row]:
     yield Row(_name(LARGE, "both, forced"), _forced_together(case, expected), peer, ideal, None)
 
 
-def triples_against_pyscf() -> Iterator[Row]:
+def triples_against_pyscf(devices: Sequence[str] = ("cpu", "auto")) -> Iterator[Row]:
     """PySCF runs once, on all cores, with all in memory and its integrals ready."""
     if not find_spec("pyscf"):
         raise Skipped("PySCF is not installed")
     settings = _best_for_pyscf()
     seconds, expected = _apart("_pyscf", *AGAINST_PYSCF, **settings)
     case, theirs = synthetic(*AGAINST_PYSCF), Timed(seconds, seconds, 1)
-    triples.energy(**synthetic(4, 8), device="cpu")  # Numba compiles once for each installation
-    timed, notes = _ours(case, expected, 0, device="cpu")
-    yield Row(
-        _name(AGAINST_PYSCF, "cpu"), timed, "PySCF", theirs, Target(0.7, 1.2), notes | settings
-    )
+    if "cpu" in devices:
+        triples.energy(**synthetic(4, 8), device="cpu")  # Numba compiles once for each installation
+        timed, notes = _ours(case, expected, 0, device="cpu")
+        yield Row(
+            _name(AGAINST_PYSCF, "cpu"), timed, "PySCF", theirs, Target(0.7, 1.2), notes | settings
+        )
     need_gpu()
     timed, notes = _ours(case, expected, 3, device="auto")
     yield Row(_name(AGAINST_PYSCF, "auto"), timed, "PySCF", theirs, Target(25, 100), notes)

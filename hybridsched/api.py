@@ -242,8 +242,8 @@ class Plan:
             values = imported(detached(values))
         call, arrays = self._bind(values[:-1], None)
         weights = as_operand(values[-1], "the cotangent")
-        self._adjoint = gradients.adjoint_of(call, arrays, weights, wanted)
-        given = arrays if isinstance(call, Call) else as_operands(values[:-1])
+        given = () if isinstance(call, Call) else as_operands(values[:-1])
+        self._adjoint = gradients.adjoint_of(call, arrays, weights, wanted, given)
         made = self._adjoint(given, arrays, weights)
         return tuple([exported(each, library) for each in made] if library else made)
 
@@ -298,6 +298,9 @@ class Plan:
 
     def __repr__(self) -> str:
         return repr(self.report())
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The path travels; the routes are made again for the machine that loads it."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hybridsched.errors import InputError
-from hybridsched.model.blocks.charges import reduced, show_symmetry
+from hybridsched.model.blocks.charges import Ints, reduced, show_symmetry
 from hybridsched.model.blocks.legs import (
     Leg,
     difference,
@@ -34,12 +34,15 @@ class BlockNetwork:
     """For each label, a leg with its sectors."""
     result_legs: tuple[Leg, ...]
     total: tuple[int, ...]
+    only: Ints | None = None
+    """The sectors of the result's blocks that are wanted, if not all are."""
 
     @property
     def pattern(self) -> Hashable:
         """All that the matching of blocks depends on."""
         patterns = [each.pattern for each in self.structures]
-        return self.expression.axes, self.expression.network.output, *patterns
+        only = None if self.only is None else (len(self.only), self.only.tobytes())
+        return self.expression.axes, self.expression.network.output, only, *patterns
 
 
 def build_block_network(

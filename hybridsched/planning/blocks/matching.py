@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,6 +91,20 @@ def match(left: Pattern, right: Pattern, labels: Term, in_order: bool = False) -
         order = row_order(rows)
         rows, made_family, made = rows[order], made_family[order], np.argsort(order)[made]
     return Match(Pattern(labels, rows), found[0], found[1], made, made_family)
+
+
+def is_among(pattern: Pattern, others: Pattern) -> Any:
+    """For each block, whether one of the others has its sectors on the labels of both."""
+    meeting = meet(pattern, others)
+    return np.isin(meeting.left, meeting.right)
+
+
+def restricted(found: Match, only: Pattern) -> Match:
+    """Without the result's other blocks, and the pairs that make those."""
+    kept = is_among(found.result, only)
+    pairs, result = kept[found.made], Pattern(found.result.labels, found.result.rows[kept])
+    made = (np.cumsum(kept) - 1)[found.made[pairs]]
+    return Match(result, found.left[pairs], found.right[pairs], made, found.families[kept])
 
 
 def grouped(numbers: Ints, count: int) -> tuple[Ints, Ints]:

@@ -12,7 +12,14 @@ from hybridsched.model.blocks.legs import digest, starts_of
 from hybridsched.model.blocks.network import BlockNetwork
 from hybridsched.model.blocks.program import FIRST_OPERAND, ONE, OUTPUT, THIN_COLUMNS, WORKSPACE
 from hybridsched.model.network import Term
-from hybridsched.planning.blocks.matching import Pattern, folded_pattern, grouped, match, projected
+from hybridsched.planning.blocks.matching import (
+    Pattern,
+    folded_pattern,
+    grouped,
+    match,
+    projected,
+    restricted,
+)
 from hybridsched.planning.tree import Pairs, build_tree
 
 RANK, FIRST, COUNT, SLOTS, TWINS, BUFFER, WAVE = range(7)
@@ -155,6 +162,8 @@ class _Builder:
     def _step(self, left: _Node, right: _Node, kept: Sequence[int], is_last: bool) -> _Node:
         labels = self._layout(kept, is_last)
         found = match(left.pattern, right.pattern, labels, is_last)
+        if is_last and self._network.only is not None:
+            found = restricted(found, Pattern(labels, self._network.only))
         made = self._add(labels, found.result.rows, OUTPUT if is_last else WORKSPACE)
         order, bounds = grouped(found.made, len(found.families))
         self._counts.append((bounds[1:] - bounds[:-1]).astype(np.int32))

@@ -28,12 +28,14 @@ _SHARED_PARTS = 8  # of the budget: a larger intermediate is made again by each 
 
 
 def gradients(call: Any, operands: Sequence[Any], cotangent: Any, wanted: Shape) -> list[Any]:
-    return adjoint_of(call, operands, cotangent, wanted)(operands, operands, cotangent)
+    return adjoint_of(call, operands, cotangent, wanted)((), operands, cotangent)
 
 
-def adjoint_of(call: Any, operands: Sequence[Any], cotangent: Any, wanted: Shape) -> "Adjoint":
-    """`call` is the one for these operands."""
-    key = wanted, signature(cotangent)
+def adjoint_of(
+    call: Any, operands: Sequence[Any], cotangent: Any, wanted: Shape, given: Sequence[Any] = ()
+) -> "Adjoint":
+    """`call` is the one for these operands, which a block network was `given` in other forms."""
+    key = wanted, signature(cotangent), *map(type, given)
     if (adjoint := call.adjoints.get(key)) is None:
         if len(call.adjoints) >= _KEPT:
             call.adjoints.clear()
@@ -84,7 +86,7 @@ class Adjoint:
         )
 
     def __call__(self, given: Sequence[Any], operands: Sequence[Any], cotangent: Any) -> list[Any]:
-        """`operands` are the `given` ones as the call takes them."""
+        """The arguments are those of `adjoint_of`."""
         start_s = perf_counter()
         if isinstance(self._call, Call):
             made = self._dense([*operands, cotangent])

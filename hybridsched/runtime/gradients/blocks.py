@@ -10,11 +10,14 @@ import numpy as np
 from hybridsched.cost.operation import HOST
 from hybridsched.errors import MemoryLimitError
 from hybridsched.model.blocks import moves, packing
+from hybridsched.model.blocks.charges import Ints
 from hybridsched.model.blocks.legs import same_sectors, without_charges
 from hybridsched.model.blocks.network import with_every_block
 from hybridsched.model.blocks.structure import Structure
 from hybridsched.model.dtypes import DType
 from hybridsched.model.subscripts import Subscripts
+from hybridsched.planning.blocks.matching import folded_pattern
+from hybridsched.planning.blocks.tapes import laid_out, needed_blocks
 from hybridsched.planning.tapes import Segment, reverse, segments
 from hybridsched.planning.tree import build_tree
 from hybridsched.runtime.arrays import Blocked, Resident, on_host
@@ -47,7 +50,8 @@ class Waves:
         self._batch, self._dtype, self._wanted = call._batch, dtype, wanted
         self._network = network = call._batch.networks[0]
         tree = build_tree(network.expression.network, call.pairs)
-        self._tape = tape = reverse(tree, network.expression.network.sizes, wanted)
+        tape = reverse(tree, network.expression.network.sizes, wanted)
+        self._tape = tape = laid_out(tape, [int(leg.sizes.max(initial=1)) for leg in network.legs])
         self._structures: dict[Any, Structure] = dict(enumerate(map(uncharged, network.structures)))
         self._constants: dict[Any, Any] = {}
         self._options = Options(dtype, "auto", call._options.device, call._options.memory_limit)
@@ -62,12 +66,15 @@ class Waves:
             ):
                 self._stages = self._staged(())
         self._waves: list[_Wave] = []
+        self._needed: dict[int, Ints] = {}
         self._narrowings: dict[tuple[int, str], Any] = {}
         self.held_bytes = 0
 
     def __call__(self, given: Sequence[Any], operands: Sequence[Any], cotangent: Any) -> list[Any]:
         """`operands` are the `given` ones, with dense matrices as block tensors."""
         buffers = [*self._batch.buffers(operands), flat.conjugate(self._weights(cotangent))]
+        if not self._waves:
+            self._needed = self._needed_blocks(given)
         is_resident = any(isinstance(each, Resident) for each in buffers)
         if self._options.device == "gpu":  # so that what one wave makes stays there for the next
             buffers = [x if isinstance(x, Resident) else Resident(HOST, x) for x in buffers]
@@ -85,6 +92,14 @@ class Waves:
     def reports(self) -> list[tuple[Report, int]]:
         runs = (wave.call.binding.last_run() for wave in self._waves)
         return [(graph_report(1, (), self._dtype, *each), 1) for each in runs]
+
+    def _needed_blocks(self, given: Sequence[Any]) -> dict[int, Ints]:
+        tape, expression = self._tape, self._network.expression
+        terms = enumerate((*expression.axes, expression.network.output))
+        leaves = [folded_pattern(axes, self._structures[i].sectors)[0] for i, axes in terms]
+        results = zip(self._wanted, tape.results)
+        wanted = {node: leaves[i] for i, node in results if isinstance(given[i], Blocked)}
+        return needed_blocks(tape, leaves, wanted)
 
     def _staged(self, stored: Container[int]) -> list[list[Segment]]:
         """The results come last and together, so that their buffer holds nothing else."""
@@ -120,15 +135,17 @@ class Waves:
             own: list[Any] = [*part.sources]
             subscripts = subscripts_of(expression, tape, own, tape.terms[part.node])
             keys.append(("result", part.node) if part.node in tape.results else part.node)
+            only = self._needed.get(part.node)
             if part.node in tape.results:
                 operand = self._wanted[tape.results.index(part.node)]
                 if spread := spread_for(expression, operand, tape.terms[part.node]):
                     inputs = subscripts.inputs + spread.subscripts.inputs[1:]
-                    subscripts = Subscripts(inputs, spread.subscripts.output)
+                    subscripts, only = Subscripts(inputs, spread.subscripts.output), None
                     own += [self._constant(*factor) for factor in spread.factors]
             data = [buffers.get(x, self._constants.get(x)) for x in own]
             operands = [self._batch._make(self._structures[x], y) for x, y in zip(own, data)]
-            requests.append(make_request(subscripts, operands, options))
+            request = make_request(subscripts, operands, options)
+            requests.append(request._replace(network=replace(request.network, only=only)))
             sources += own
         if limit := options.memory_limit:
             options = replace(options, memory_limit=limit // 2 if len(self._stages) > 1 else limit)
