@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 import hybridsched as hs
 from hybridsched.planning.blocks import skeleton
 from hybridsched.runtime.calls import recent
+from hybridsched.runtime.contracting import own_types
 
 FEW = settings(max_examples=settings.default.max_examples // 3)
 
@@ -357,3 +358,11 @@ def test_a_hopeless_budget_is_refused():
     a = hs.BlockTensor.zeros([hs.Leg.plain([2000])] * 2)
     with pytest.raises(hs.MemoryLimitError, match="more than 4,096 pieces"):
         hs.plan("ab,bc,cd->ad", a, a, a, memory_limit=4000)
+
+
+def test_a_forced_device_as_the_first_block_contraction_of_a_process():
+    leg = hs.Leg([0, 1], [2, 3])
+    t = hs.put(hs.BlockTensor.random([leg, leg.dual()], seed=0))
+    own_types.discard(type(t))
+    square = hs.contract("ab,bc->ac", t, t, device="cpu")
+    np.testing.assert_allclose(square.to_dense(), t.to_dense() @ t.to_dense())

@@ -14,6 +14,7 @@ from hybridsched.model.blocks.program import BlockProgram
 from hybridsched.model.subscripts import Subscripts
 from hybridsched.runtime import placement
 from hybridsched.runtime.arrays import Resident, reach
+from hybridsched.runtime.binding import Progress
 from hybridsched.runtime.blocks import flat
 from hybridsched.runtime.blocks.batch import Batch, make_request
 from hybridsched.runtime.blocks.call import BlockCall
@@ -61,7 +62,7 @@ class DirectCall:
         self._run = metered("contraction", load_program(program, home))
         self.nbytes = batch.work.nbytes
 
-    def __call__(self, operands: Sequence[Any], out: None) -> Any:
+    def __call__(self, operands: Sequence[Any], out: None, progress: Progress = None) -> Any:
         batch, home = self._batch, self._home
         try:
             arrays = [reach(each, home, True) for each in batch.buffers(operands)]
@@ -69,5 +70,5 @@ class DirectCall:
             self._run(arrays, None)
         except MemoryLimitError:  # the room that was counted on is gone
             subscripts, options = self._request
-            return BlockCall(subscripts, operands, None, options)(operands, None)
+            return BlockCall(subscripts, operands, None, options)(operands, None, progress)
         return batch.result(Resident(home, arrays[-1]))
