@@ -1,5 +1,6 @@
 """Unchanged quimb scripts with our backend, and the time of a whole command."""
 
+import functools
 import json
 import os
 import statistics
@@ -52,17 +53,17 @@ def quimb_scripts() -> Iterator[Row]:
         network.apply_to_arrays(cupy.asarray)
         return network
 
+    def run(script: Script, backend: str | None, move: Any) -> Any:
+        with qtn.contract_backend(backend):
+            return _value(script(move))
+
     for name, script, is_large in _scripts(qtn):
-
-        def with_ours(script: Script = script, move: Any = _as_it_is) -> Any:
-            with qtn.contract_backend("hybridsched"):
-                return _value(script(move))
-
-        peers = {"NumPy": lambda script=script: _value(script(_as_it_is))}
+        with_ours = functools.partial(run, script, "hybridsched", _as_it_is)
+        peers = {"NumPy": functools.partial(run, script, None, _as_it_is)}
         if cupy:
-            peers["CuPy"] = lambda script=script: _value(script(to_gpu))
+            peers["CuPy"] = functools.partial(run, script, None, to_gpu)
         check = close_to(peers["CuPy" if is_large and cupy else "NumPy"](), tolerance=1e-8)
-        rough = {peer: measure(run, check, 0.0, 1, 0) for peer, run in peers.items()}
+        rough = {peer: measure(each, check, 0.0, 1, 0) for peer, each in peers.items()}
         least_s = min(each.median_s for each in rough.values())
         close = {x: peers[x] for x in peers if rough[x].median_s <= _RIVAL * least_s}
         first_s = measure(with_ours, check, 0.3, 3, 0).first_s
@@ -77,10 +78,8 @@ def quimb_scripts() -> Iterator[Row]:
             def there(network: Any, moved: dict[int, Any] = moved) -> Any:
                 return moved.get(id(network)) or moved.setdefault(id(network), to_gpu(network))
 
-            runs = {
-                "ours": lambda there=there, run=with_ours: run(move=there),
-                "CuPy": lambda there=there, script=script: _value(script(there)),
-            }
+            backends = {"ours": "hybridsched", "CuPy": None}
+            runs = {x: functools.partial(run, script, y, there) for x, y in backends.items()}
             timed = in_turn(runs, check, 0.02)
             yield Row(
                 "  with CuPy arrays",

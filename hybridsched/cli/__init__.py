@@ -4,8 +4,8 @@ import io
 import signal
 import sys
 
-from hybridsched.cli.importing import importing
 from hybridsched.errors import HybridschedError, InputError
+from hybridsched.importing import importing
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import hybridsched as hs
@@ -26,9 +27,16 @@ from hybridsched.cli.options import (
     check_one_place,
     opened_cluster,
 )
+from hybridsched.cost.profile import NOMINAL_CPU
 from hybridsched.errors import InputError
 from hybridsched.formats import NetworkFile
+from hybridsched.importing import importing
+from hybridsched.model.dtypes import compute_dtype, result_dtype
+from hybridsched.model.network import build_expression
 from hybridsched.model.spans import Span
+from hybridsched.model.subscripts import split_arguments
+from hybridsched.planning.paths import first_path, rough_s
+from hybridsched.runtime.contracting import contract_other
 from hybridsched.runtime.lazy.products import roots_of
 from hybridsched.runtime.report import Report
 from hybridsched.runtime.request import Options, parse_options
@@ -46,6 +54,9 @@ ByRange = Annotated[
 
 Done = tuple[Any, Report, Timeline]
 
+_BRIEF_S = 0.5  # no GPU's worker starts in less
+_PAGES_S = 2.0  # a brief job that lasts this long after all gets its dashboard
+
 
 def run(
     file: File,
@@ -60,27 +71,36 @@ def run(
     protocol: Protocol = None,
     lazy: ByRange = None,
     timeline: TimelineOut = None,
+    strip_exponent: Annotated[
+        bool,
+        typer.Option("--strip-exponent", help="Give a mantissa and a power of ten; in-process."),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Contract a network file, on an embedded cluster unless told otherwise."""
     options = parse_options(None, optimize, device, memory_limit)
+    if strip_exponent and (lazy or timeline or scheduler or cpu_workers or gpus or protocol):
+        raise InputError("--strip-exponent runs in this process, without --lazy and --timeline")
     check_one_place(in_process, scheduler, cpu_workers, gpus, protocol)
     if out is not None:
         results.check_writable(results.file_of(out))
     if timeline is not None:
         check_timeline_path(timeline)
     is_sink = out is not None and results.is_written_by_range(out)
-    network = loading.load(file, lazy, is_sink)
+    network = loading.load(file, False if strip_exponent else lazy, is_sink)
     if network.tensors is None:
         raise InputError(f"{file} has sizes but no tensors, so it can only be planned")
     if out is not None:
         results.check_target(out, network)
+    if strip_exponent:
+        return _run_scaled(network, options, out, json)
     link, sink = None, out if is_sink and loading.is_lazy(network) else None
     if in_process:
         result, report, events = _run_here(network, options, sink, timeline is not None)
     else:
         with ExitStack() as stack:
-            cluster = opened_cluster(stack, device, scheduler, cpu_workers, gpus, protocol)
+            place = scheduler, cpu_workers, gpus, protocol
+            cluster = opened_cluster(stack, device, *place, _is_brief(network, options))
             link = cluster.dashboard_link
             result, report, events = _run_job(cluster, network.arguments(), options, sink)
     if out is not None and sink is None:
@@ -133,6 +153,35 @@ def plan(
         print(planned)
 
 
+def _is_brief(file: NetworkFile, options: Options) -> bool:
+    """Whether one core would contract it at once, along the first path that turns up."""
+    tensors = file.tensors or ()
+    if not all(isinstance(each, np.ndarray) for each in tensors) or options.memory_limit:
+        return False
+    if options.optimize not in ("auto", "greedy"):
+        return False
+    network = build_expression(file.subscripts, file.shapes).network
+    dtype = compute_dtype(result_dtype([each.dtype for each in tensors], None, None))
+    with importing():
+        return rough_s(network, first_path(network).pairs, dtype, NOMINAL_CPU) < _BRIEF_S
+
+
+def _run_scaled(network: NetworkFile, options: Options, out: Path | None, json: bool) -> None:
+    with output.progress_bar():
+        mantissa, exponent = contract_other(
+            *split_arguments(network.arguments()), options, None, True
+        )
+    if out is not None:
+        results.save(out, mantissa)
+    if json:
+        record = {"result": results.for_json(mantissa), "exponent": exponent}
+        output.print_json({**record, "out": out and str(out)})
+        return
+    print(results.for_text(mantissa), f"times 10^{exponent}", sep="\n" if mantissa.ndim else " ")
+    if out is not None:
+        print(f"the mantissa is saved to {out}")
+
+
 def _plan_here(network: NetworkFile, options: Options) -> "hs.Plan | hs.GraphPlan":
     if loading.is_lazy(network):
         return hs.plan(*roots_of(network.arguments(), options))
@@ -179,6 +228,9 @@ def _run_job(cluster: Any, arguments: list[Any], options: Options, sink: Path | 
             device=options.device,
             memory_limit=options.memory_limit,
         )
+        pages_s = time.monotonic() + _PAGES_S
         while not job.wait(0.1):
             update(job.progress)
+            if isinstance(cluster, hs.Cluster) and time.monotonic() > pages_s:
+                cluster._add_pages()
     return job.result(), job.report(), job.timeline()

@@ -9,6 +9,9 @@ import typer
 import hybridsched as hs
 from hybridsched.cli import output
 from hybridsched.errors import InputError
+from hybridsched.importing import importing
+
+_HOST = "127.0.0.1"
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or gpu.")]
@@ -50,23 +53,39 @@ def opened_cluster(
     cpu_workers: int | None,
     gpus: int | None,
     protocol: str | None = None,
+    is_brief: bool = False,
 ) -> Any:
     """A running one, or else an embedded one. It closes with the stack."""
-    cluster = hs.connect(scheduler) if scheduler else embedded(device, cpu_workers, gpus, protocol)
+    if scheduler:
+        cluster = hs.connect(scheduler)
+    else:
+        cluster = embedded(device, cpu_workers, gpus, protocol or "tcp", is_brief)
     stack.enter_context(cluster)
     output.note(f"dashboard: {cluster.dashboard_link}")
     return cluster
 
 
 def embedded(
-    device: str, cpu_workers: int | None, gpus: int | None, protocol: str | None = None
+    device: str,
+    cpu_workers: int | None,
+    gpus: int | None,
+    protocol: str = "tcp",
+    is_brief: bool = False,
 ) -> "hs.Cluster":
+    """A job that one core would end before a GPU's worker had started gets one CPU worker."""
     from hybridsched.runtime.hardware import find_gpus
+    from hybridsched.runtime.launcher import Workers
 
     if device == "gpu" and (problem := find_gpus().problem):
         raise hs.DeviceError(f"no GPU is usable: {problem}")
-    return hs.Cluster(
-        0 if device == "gpu" and cpu_workers is None else cpu_workers,
-        0 if device == "cpu" and gpus is None else gpus,
-        protocol=protocol or "tcp",
-    )
+    if is_brief and device != "gpu" and cpu_workers is None and gpus is None:
+        workers = Workers(1, 0, None)
+        workers.gpu_problem = find_gpus().problem or "the job is shorter than its start"
+    else:
+        cpu_workers = 0 if device == "gpu" and cpu_workers is None else cpu_workers
+        workers = Workers(cpu_workers, 0 if device == "cpu" and gpus is None else gpus, None)
+    workers.launch(protocol, _HOST)  # before Dask is imported here, which takes them as long
+    with importing():
+        cluster = object.__new__(hs.Cluster)
+        cluster._open(workers, protocol, _HOST, has_pages=not is_brief)
+    return cluster

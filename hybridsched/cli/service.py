@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hybridsched.cli import output
-from hybridsched.cli.importing import importing
 from hybridsched.cli.options import CpuWorkers, Gpus, Json
+from hybridsched.importing import importing
 from hybridsched.runtime.report import table
 
 if TYPE_CHECKING:

@@ -42,11 +42,24 @@ class Cluster(Connection):
         protocol: str = "tcp",
     ) -> None:
         check_protocol(protocol)
-        self._workers = Workers(cpu_workers, gpus, profiles)
+        workers = Workers(cpu_workers, gpus, profiles)
         whole(port, "port", 0, 65535)
         whole(dashboard_port or 0, "dashboard_port", 0, 65535)
+        self._open(workers, protocol, host, port, dashboard_port)
+
+    def _open(
+        self,
+        workers: Workers,
+        protocol: str,
+        host: str,
+        port: int = 0,
+        dashboard_port: int | None = None,
+        has_pages: bool = True,
+    ) -> None:
+        self._workers, self._has_pages = workers, has_pages
         if dashboard_port is None:
             dashboard_port = _DASHBOARD_PORT if _is_free(host, _DASHBOARD_PORT) else 0
+        workers.launch(protocol, host)
         try:
             with dask.config.set(_SCHEDULER_CONFIG):
                 self._scheduler = LocalCluster(
@@ -55,17 +68,29 @@ class Cluster(Connection):
                     protocol=protocol,
                     scheduler_port=port,
                     dashboard_address=f"{host}:{dashboard_port}",
+                    scheduler_kwargs={"dashboard": has_pages},
                     silence_logs=logging.ERROR,
                 )
-        except (OSError, RuntimeError) as error:
+        except BaseException as error:
+            workers.stop(0.0)
+            if not isinstance(error, OSError | RuntimeError):
+                raise
             raise ClusterError(f"no scheduler could start on {host}:{port}: {error}") from None
         try:
-            self._workers.start(self._scheduler.scheduler_address, host)
+            workers.start(self._scheduler.scheduler_address, host)
             super().__init__(self._scheduler.scheduler_address)
         except BaseException:
             self._stop()
             raise
-        self._gpu_problem = self._workers.gpu_problem
+        self._gpu_problem = workers.gpu_problem
+
+    def _add_pages(self) -> None:
+        """The dashboard's, if it opened without: Bokeh takes as long as Dask to load."""
+        if not self._has_pages:
+            from distributed.dashboard.scheduler import connect
+
+            self._has_pages, server = True, self._scheduler.scheduler
+            server.loop.add_callback(connect, server.http_application, server.http_server, server)
 
     def _stop(self) -> None:
         try:

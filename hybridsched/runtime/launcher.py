@@ -64,10 +64,38 @@ class Workers:
         self.gpu_problem = found.problem
         self._needs_gpus = gpus is not None or cpu_workers == 0
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._launched: list[WorkerSpec] = []
         self._joined_specs: list[WorkerSpec] = []
+        self._scheduler = ""
         self._orders: dict[str, object] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._stopping, self._lock = threading.Event(), threading.Lock()
+
+    def launch(
+        self,
+        protocol: str,
+        host: str,
+        prefix: str = "",
+        for_service: bool = False,
+        scratch: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Ahead of `start`, so that the workers' imports overlap the scheduler's start."""
+        if self._orders or not self.specs:
+            return
+        if protocol == "ucx":
+            check_protocol(protocol)
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="hybridsched-", dir=scratch and os.fspath(scratch), ignore_cleanup_errors=True
+        )
+        self._orders = {"host": host, "scratch": self._scratch.name}
+        self._orders |= {"protocol": protocol, "for_service": for_service}
+        self._launched = [dataclasses.replace(x, name=prefix + x.name) for x in self.specs]
+        try:
+            for spec in self._launched:
+                self._spawn(spec)
+        except BaseException:
+            self.stop(0.0)
+            raise
 
     def start(
         self,
@@ -82,19 +110,13 @@ class Workers:
 
         Workers listen with the protocol of the scheduler's address.
         """
-        if not self.specs:
+        self.launch(_protocol_of(scheduler), host, prefix, for_service, scratch)
+        if not (specs := self._launched):
             return []
-        if (protocol := _protocol_of(scheduler)) == "ucx":
-            check_protocol(protocol)
-        self._scratch = tempfile.TemporaryDirectory(
-            prefix="hybridsched-", dir=scratch and os.fspath(scratch), ignore_cleanup_errors=True
-        )
-        self._orders = {"scheduler": scheduler, "host": host, "scratch": self._scratch.name}
-        self._orders |= {"protocol": protocol, "for_service": for_service}
-        specs = [dataclasses.replace(spec, name=prefix + spec.name) for spec in self.specs]
+        self._scheduler = scheduler
         with ThreadPoolExecutor(len(specs)) as readers:
             try:
-                processes = list(map(self._spawn, specs))
+                processes = [self._processes[spec.name] for spec in specs]
                 answers = readers.map(self._first_answer, specs, processes, timeout=_START_S)
                 self._joined_specs = [x for x in specs if self._joined(x, next(answers))]
             except BaseException as error:
@@ -130,17 +152,19 @@ class Workers:
                 process.wait(max(deadline - time.monotonic(), 0.0))
             process.kill()
             process.wait()
+            if process.stdout and not self._scheduler:
+                process.stdout.close()
         if self._scratch is not None:
             self._scratch.cleanup()
 
     def _first_answer(self, spec: WorkerSpec, process: "subprocess.Popen[bytes]") -> str:
         """A service outlives the killing of a worker, also of one that has not joined yet."""
         for _ in range(_MOST_EARLY_KILLS if self._orders["for_service"] else 0):
-            if (answer := _first_line(process)) or process.wait() >= 0:
+            if (answer := self._answer(process)) or process.wait() >= 0:
                 return answer
             _dismiss(process)
             process = self._spawn(spec)
-        return _first_line(process)
+        return self._answer(process)
 
     def _keep(self, spec: WorkerSpec, patience_s: float) -> None:
         process, answer, pause_s, deadline = self._processes[spec.name], "ready", 0.0, math.inf
@@ -156,7 +180,7 @@ class Workers:
             why = f"ended with status {process.returncode}" if answer == "ready" else answer
             _log.warning("starting worker %s again: %s", spec.name, why or "it exited")
             try:
-                answer = _first_line(process := self._spawn(spec))
+                answer = self._answer(process := self._spawn(spec))
             except (OSError, ClusterError) as error:
                 answer = str(error)
 
@@ -174,6 +198,15 @@ class Workers:
                 start_new_session=True,  # Ctrl-C is for us alone: a notebook's cluster survives it
             )
         return process
+
+    def _answer(self, process: "subprocess.Popen[bytes]") -> str:
+        """To the scheduler's address: "ready", what went wrong, or nothing if it has ended."""
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(OSError, ValueError):
+            process.stdin.write(f"{self._scheduler}\n".encode())
+            process.stdin.flush()
+        with process.stdout as pipe:
+            return pipe.readline().decode(errors="replace").strip()
 
     def _joined(self, spec: WorkerSpec, answer: str) -> bool:
         if answer == "ready":
@@ -194,9 +227,3 @@ def _dismiss(process: "subprocess.Popen[bytes]") -> None:
     assert process.stdin is not None
     with contextlib.suppress(OSError):
         process.stdin.close()
-
-
-def _first_line(process: "subprocess.Popen[bytes]") -> str:
-    assert process.stdout is not None
-    with process.stdout as pipe:
-        return pipe.readline().decode(errors="replace").strip()

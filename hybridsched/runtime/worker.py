@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import json
 import os
+import queue
 import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TextIO
+
+from hybridsched.importing import importing
 
 _CLOSE_S, _SAVING_S, _IDLE_S = 2.0, 10.0, 5.0
 
@@ -29,10 +32,15 @@ def main() -> None:
     # The launcher reads one line; whatever else is printed goes where errors go.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    orphaned = threading.Event()
-    threading.Thread(target=_watch_launcher, args=(orphaned,), daemon=True).start()
+    orphaned, address = threading.Event(), queue.SimpleQueue[str]()
+    threading.Thread(target=_watch_launcher, args=(address, orphaned), daemon=True).start()
     try:
-        asyncio.run(_serve(orders, answer, orphaned))
+        with importing():
+            import distributed  # noqa: F401
+
+            import hybridsched.runtime.jobs.tasks  # noqa: F401 - which the first task would wait for
+        if scheduler := address.get():
+            asyncio.run(_serve(orders | {"scheduler": scheduler}, answer, orphaned))
     except Exception as error:
         cause = error.__cause__ or error
         with contextlib.suppress(OSError, ValueError):
@@ -41,9 +49,11 @@ def main() -> None:
     _leave(orders["scratch"])
 
 
-def _watch_launcher(orphaned: threading.Event) -> None:
-    while os.read(0, 1):
-        pass
+def _watch_launcher(address: "queue.SimpleQueue[str]", orphaned: threading.Event) -> None:
+    """It sends the scheduler's address, and nothing after that."""
+    with open(0, "rb", buffering=0, closefd=False) as pipe:
+        address.put(pipe.readline().decode().strip())
+        pipe.read()
     orphaned.set()
     time.sleep(_CLOSE_S)
     _await_monitored()
