@@ -16,7 +16,8 @@ from benchmarks.harness import Row, Skipped, Target, Timed, measure, need_gpu, r
 from benchmarks.networks import CIRCUIT
 
 TARGET = Target(4, 2.5, is_ratio=True)
-_TUNING_S = 1.5  # of calls before the clock starts, in which a loop's kernels get tuned
+# Both sides are timed after this many calls, or seconds, in which a loop's kernels get tuned.
+_WARMING = {"gpu": (1000, 5.0), "cpu": (100, 1.0), "none": (0, 0.0)}
 
 Network = tuple[Sequence[Sequence[Any]], Sequence[Any], Sequence[np.ndarray]]
 
@@ -25,15 +26,21 @@ def gradients_on_gpu() -> Iterator[Row]:
     """Operands are on the GPU, and in the last dense case on the host."""
     cupy = need_gpu()
     for name, (inputs, output, tensors) in _networks(large=True):
-        yield _dense(name, inputs, output, [*map(cupy.asarray, tensors)], _TUNING_S)
-    yield _dense("the same from the host", inputs, output, tensors, 0.0)
-    for structure, bond in (("Heisenberg", 400), ("Hubbard", 1000), ("Heisenberg", 4000)):
+        yield _dense(name, inputs, output, [*map(cupy.asarray, tensors)], "gpu")
+    yield _dense("the same from the host", inputs, output, tensors, "none")
+    for structure, bond in (
+        ("Heisenberg", 100),
+        ("Hubbard", 400),
+        ("Heisenberg", 1000),
+        ("Hubbard", 1000),
+        ("Heisenberg", 4000),
+    ):
         yield _in_blocks(structure, bond, "gpu")
 
 
 def gradients_on_cpu() -> Iterator[Row]:
     for name, network in _networks(large=False):
-        yield _dense(name, *network, 0.2, device="cpu")
+        yield _dense(name, *network, "cpu", device="cpu")
     for structure, bond in (("Heisenberg", 100), ("Hubbard", 400)):
         yield _in_blocks(structure, bond, "cpu")
 
@@ -57,14 +64,14 @@ def gradients_in_pytorch() -> Iterator[Row]:
         check = _adds_up(leaves, weights, lambda x, y: torch.vdot(x.ravel(), y.detach().ravel()))
 
         def timed(
-            contract: Any, seconds: float, leaves=leaves, weights=weights, check=check
+            contract: Any, warming: str, leaves=leaves, weights=weights, check=check
         ) -> Timed:
             run = synchronised(
                 cupy, lambda: torch.autograd.grad(contract(*leaves), leaves, weights)
             )
-            return _warmed(run, check, seconds)
+            return _warmed(run, check, warming)
 
-        yield Row(name, timed(plan, _TUNING_S), "cotengra on PyTorch", timed(theirs, 0.0), None)
+        yield Row(name, timed(plan, "gpu"), "cotengra on PyTorch", timed(theirs, "none"), None)
 
 
 def _networks(large: bool) -> Iterator[tuple[str, Network]]:
@@ -114,27 +121,27 @@ def _interleaved(inputs: Sequence[Any], output: Sequence[Any], tensors: Sequence
 
 
 def _dense(
-    name: str, inputs: Any, output: Any, tensors: Sequence[Any], warming_s: float, **options: Any
+    name: str, inputs: Any, output: Any, tensors: Sequence[Any], warming: str, **options: Any
 ) -> Row:
     plan = hs.plan(*_interleaved(inputs, output, tensors), **options)
-    return _compared(name, plan, tensors, np.vdot, warming_s)
+    return _compared(name, plan, tensors, np.vdot, warming)
 
 
 def _in_blocks(structure: str, bond: int, device: str) -> Row:
     tensors = [hs.put(each, device) for each in h.operands(structure, bond, float)]
     plan = hs.plan(h.EQUATION, *tensors, device=device)
     return _compared(
-        f"in blocks: {structure}, χ = {bond}", plan, tensors, hs.BlockTensor.inner, 0.1
+        f"in blocks: {structure}, χ = {bond}", plan, tensors, hs.BlockTensor.inner, "cpu"
     )
 
 
-def _compared(name: str, plan: Any, tensors: Sequence[Any], inner: Any, warming_s: float) -> Row:
+def _compared(name: str, plan: Any, tensors: Sequence[Any], inner: Any, warming: str) -> Row:
     weights = plan(*tensors)
     forward = _warmed(
-        functools.partial(plan, *tensors), _adds_up([weights], weights, inner), warming_s
+        functools.partial(plan, *tensors), _adds_up([weights], weights, inner), warming
     )
     run = functools.partial(plan.vjp, weights, *tensors)
-    ours = _warmed(run, _adds_up(tensors, weights, inner), warming_s)
+    ours = _warmed(run, _adds_up(tensors, weights, inner), warming)
     report = plan.report(gradients=True)
     notes = {"device": report.tasks[0].device, "work": report.multiply_adds / plan.multiply_adds}
     return Row(name, ours, "the plan itself", forward, TARGET, notes)
@@ -154,10 +161,12 @@ def _adds_up(tensors: Sequence[Any], weights: Any, inner: Any) -> Callable[[Any]
     return check
 
 
-def _warmed(run: Callable[[], Any], check: Callable[[Any], None], seconds: float) -> Timed:
+def _warmed(run: Callable[[], Any], check: Callable[[Any], None], warming: str) -> Timed:
     first = measure(run, check, 0.0, 1, 0)
+    calls, seconds = _WARMING[warming]
     end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        run()
+    for _ in range(calls):
+        if time.perf_counter() < end:
+            run()
     later = measure(run, check, 0.1, 5, 1)
     return Timed(first.first_s, later.median_s, later.runs)

@@ -258,7 +258,7 @@ class Plan:
 
         if not isinstance(call := self._call, Call):
             return ()  # block kernels follow tables, and have nothing to generate
-        arrays = as_operands(operands)
+        arrays = as_operands(detached(operands))
         if steps := tune_call(call.for_operands(arrays, None) if arrays else call):
             self._calls = Recent(16)  # so that routes are made again, with the new times
             self._call = call.for_operands(arrays, None) if arrays else call
@@ -348,7 +348,9 @@ def planned_operands(
     """With a stand-in for each shape."""
     subscripts, values = split_arguments(arguments)
     dtype = np.dtype("float64") if options.dtype is None else options.dtype
-    return subscripts, in_blocks(subscripts, [_planned(x, dtype, i) for i, x in enumerate(values)])
+    return subscripts, in_blocks(
+        subscripts, [_planned(x, dtype, i) for i, x in enumerate(detached(values))]
+    )
 
 
 def make_plan(arguments: Sequence[Any], options: Options, reused: bool) -> Plan:

@@ -10,7 +10,7 @@ from block_strategies import DTYPES, assert_close, random_tensor
 import hybridsched as hs
 from hybridsched.backends.gpu import block_source
 from hybridsched.cost import blocks as block_costs
-from hybridsched.model.blocks.program import DIRECT, LARGE, MEDIUM, SMALL, THIN
+from hybridsched.model.blocks.program import DIRECT, DOT, LARGE, MEDIUM, SMALL, THIN
 from hybridsched.runtime import calls
 
 TILES = {"small": SMALL, "medium": MEDIUM, "large": LARGE}
@@ -33,6 +33,8 @@ SPECIAL = [
     ("direct", "zab,zbc->zac", {"z": [90, 2], "a": [3, 2], "b": [2, 4], "c": [3]}),
     ("dot|small|medium", "abc,bac->", {"a": [30, 7], "b": [20, 11], "c": [9, 1]}),
     ("dot|small|medium", "sab,tba->st", {"s": [2, 1], "t": [2], "a": [70, 7], "b": [61]}),
+    ("dot", "sab,tab->st", {"s": [1, 3, 4], "t": [2, 1], "a": [300, 1, 7], "b": [61, 2]}),
+    ("dot", "zasb,zbat->tzs", {"z": [2], "s": [1], "t": [1, 3], "a": [90, 33], "b": [101]}),
     ("large|medium|small", "ab,bc->ac", {"a": [35], "b": [1500, 900], "c": [20]}),
 ]
 
@@ -92,7 +94,8 @@ def test_cards_get_the_kernels_that_they_can_run(monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 @pytest.mark.parametrize(
-    ("kernel", "dtype"), [(THIN, "D"), (DIRECT, "f"), (SMALL, "F"), (MEDIUM, "D"), (LARGE, "d")]
+    ("kernel", "dtype"),
+    [(THIN, "D"), (DIRECT, "f"), (DOT, "D"), (SMALL, "F"), (MEDIUM, "D"), (LARGE, "d")],
 )
 def test_portable_kernels_compile_for_turing(kernel, dtype, tmp_path):
     source = block_source.render(kernel, np.dtype(dtype), 0)

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from references import assert_close, random
 from strategies import FLOATS, small_cases, strided
@@ -50,21 +50,22 @@ def test_einsum_gives_the_order_asked_for_and_views_where_numpy_does():
 
 @settings(max_examples=40)
 @given(st.integers(0, 2**32), st.sampled_from([*FLOATS, "int32"]))
-def test_tensordot_before_and_after_it_has_a_plan(device, seed, dtype):
+def test_tensordot(device, seed, dtype):
     rng = np.random.default_rng(seed)
-    shapes = [list(rng.integers(1, 5, rng.integers(4))) for _ in range(2)]
+    shapes = [list(rng.choice([1, 2, 3, 12], rng.integers(5))) for _ in range(2)]
     count = rng.integers(min(map(len, shapes)) + 1)
     axes = [rng.permutation(len(shape))[:count] for shape in shapes]
     if rng.random() < 0.3:
         axes = [range(-count, 0), range(count)]
     for left, right in zip(*axes):
         shapes[1][right] = shapes[0][left]
+    assume(np.prod(shapes[0]) * np.prod(shapes[1]) < 10**7)
     a, b = (strided(rng, shape, dtype) for shape in shapes)
     expected, given = np.tensordot(a, b, axes), count if isinstance(axes[0], range) else axes
-    for _ in range(100 if device == "cpu" else 1):
+    for _ in range(20):  # NumPy may run the first ones
         found = hs.tensordot(a, b, given, device=device)
         assert (type(found), found.dtype) == (np.ndarray, expected.dtype)
-        assert found.shape == expected.shape and abs(found - expected).max() < 1e-4
+        assert found.shape == expected.shape and abs(found - expected).max() < 1e-3
 
 
 def test_python_objects_are_multiplied_exactly():

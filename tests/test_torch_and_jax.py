@@ -105,7 +105,7 @@ def test_conjugated_views_other_functions_and_refusals(torch, place):
     assert_close(hs.ncon([t, t], [[1, 2], [2, 1]]).cpu().numpy(), np.trace(a @ a))
     assert_close(hs.contract_many([("ab->ba", t)])[0].cpu().numpy(), a.T)
     assert_close(hs.put(t), a)
-    with pytest.raises(hs.InputError, match=r"operand 1, of dtype torch\.bfloat16"):
+    with pytest.raises(hs.InputError, match=r"operand 1.*bfloat16"):
         hs.contract("ab,ab", t, t.real.bfloat16())
     with pytest.raises(hs.InputError, match="requires a gradient"):
         hs.put(t.requires_grad_())
@@ -141,7 +141,7 @@ def test_gradcheck(torch, place, equation, shapes, dtypes):
 def test_autograd_with_constants_a_plan_and_a_repeated_tensor(torch, place):
     x, fixed = torch.asarray(random(30, 30), device=place).requires_grad_(), random(30, 30) + 1
     near = torch.asarray(random(30, 30) - 1).requires_grad_()  # on the CPU in any case
-    plan = hs.plan("ab,bc,cd,de->ae", *[(30, 30)] * 4, memory_limit="32kB")
+    plan = hs.plan("ab,bc,cd,de->ae", x, *[(30, 30)] * 3, memory_limit="32kB")
     found = torch.autograd.grad(plan(x, fixed, x, near).sum(), [x, near])
     product = x @ torch.asarray(fixed, device=place) @ x @ near.to(place)
     for one, other in zip(found, torch.autograd.grad(product.sum(), [x, near])):

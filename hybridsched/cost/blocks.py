@@ -22,6 +22,7 @@ from hybridsched.model.blocks.program import (
     DIRECT,
     DIRECT_ELEMENTS,
     DOT,
+    DOT_SIDE,
     GPU_GRAIN,
     GPU_SIDES,
     LARGE,
@@ -57,6 +58,8 @@ _LONE_STEP_S = {SMALL: 0.4e-6, MEDIUM: 0.42e-6, LARGE: 0.45e-6}
 _THIN_JOB_S, _THIN_TERM_S, _THIN_ROWS = 0.3e-6, 0.25e-6, 512
 _CACHE_GAIN = 2.5  # a block that several jobs read comes from the cache, this much quicker
 _LEAST_SPLIT, _MOST_SPLITS = 512, 256
+# A dot tile waits for each term's views, and for each round of its 128 threads.
+_LEAST_DOT_DEPTH, _DOT_TERM_S, _DOT_DEPTH_S, _DOT_TILES = 1024, 1.2e-6, 1.5e-9, 4 * _MULTIPROCESSORS
 
 _CPU_THIN_ROWS, _CPU_ROWS = 4096, 1536
 _CPU_EFFICIENCY = 0.8
@@ -96,6 +99,10 @@ _Survey = list[float]
 _Choice = tuple[float, int, Launch]
 
 
+def _seconds(choices: list[_Choice]) -> float:
+    return sum([choice[0] for choice in choices])
+
+
 def _launch(
     kernel: int, rows: int, columns: int, grain: int, depth: int = 0, scratch: int = 0
 ) -> Launch:
@@ -110,7 +117,16 @@ class _Gpu:
 
     def launches(self, wave: list[_Survey]) -> list[_Choice]:
         """A group gets a launch of its own only where that saves more than the launch costs."""
-        thin, small, large = ([x] if wave[x][_JOBS] else [] for x in (THIN, SMALL, LARGE))
+        options = [self._tiled_or_thin(wave, [SMALL, DOT])]
+        if wave[DOT][_JOBS]:
+            options.append([*self._tiled_or_thin(wave, [SMALL]), self._dots(wave[DOT])])
+        direct = [self._streamed(wave[DIRECT], DIRECT)] if wave[DIRECT][_JOBS] else []
+        return min(options, key=_seconds) + direct
+
+    def _tiled_or_thin(self, wave: list[_Survey], smalls: list[int]) -> list[_Choice]:
+        thin, small, large = (
+            [x for x in each if wave[x][_JOBS]] for each in ([THIN], smalls, [LARGE])
+        )
         rest = [self._tiled(wave, small + large)] if small or large else []
         options = [rest]
         if small and large:
@@ -119,8 +135,22 @@ class _Gpu:
             own = self._streamed(wave[THIN], THIN)
             options = [[*each, own] for each in options]
             options += [[self._tiled(wave, thin + small + large)]] if rest else []
-        best = min(options, key=lambda each: sum([choice[0] for choice in each]))
-        return best + ([self._streamed(wave[DIRECT], DIRECT)] if wave[DIRECT][_JOBS] else [])
+        return min(options, key=_seconds)
+
+    def _dots(self, group: _Survey) -> _Choice:
+        depths, depth = group[_TILES + 1], group[_MOST_DEPTH]
+        split = math.ceil(
+            max(depths / (4 * _DOT_TILES), depth / _MOST_SPLITS, 2 * _LEAST_DOT_DEPTH)
+        )
+        each_s = _DOT_DEPTH_S + _DOT_TERM_S * group[_TERMS] / depths
+        waiting_s = max(min(split, depth), depths / _DOT_TILES) * each_s + _TILE_S[LARGE]
+        seconds = max(waiting_s, group[_READS] / _CACHE_GAIN * self._element_s)
+        scratch = int(group[_MOST_ROWS] * group[_MOST_COLUMNS])
+        return (
+            _GAP_S + seconds,
+            1 << DOT,
+            _launch(DOT, DOT_SIDE, DOT_SIDE, GPU_GRAIN, split, scratch),
+        )
 
     def _streamed(self, group: _Survey, kernel: int) -> _Choice:
         reads = group[_READS] if kernel == THIN else 4 * group[_WORK]
@@ -236,6 +266,8 @@ def _survey(words: Ints, index: Ints, on_gpu: bool, groups: Ints, survey: Ints) 
 def _group(m: float, n: float, depth: int, batches: float, batch_fast: int, on_gpu: bool) -> int:
     if n <= 2 * THIN_COLUMNS and depth <= THIN_DEPTH:
         return DIRECT if batches > 1 and (batch_fast or m < 64) else THIN
+    if on_gpu and max(m, n) <= DOT_SIDE and depth >= _LEAST_DOT_DEPTH:
+        return DOT
     if on_gpu:
         return SMALL if max(m, n) <= 32 else LARGE
     return DOT if m * n <= 4 else LARGE

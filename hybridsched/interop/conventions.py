@@ -12,12 +12,14 @@ import numpy as np
 from hybridsched.api import contract
 from hybridsched.errors import InputError, InputTypeError
 from hybridsched.interop import backend
+from hybridsched.interop.handed import Handed, known_runner, run_handed
 from hybridsched.model.dtypes import numeric_dtype
 from hybridsched.model.network import Shape, build_expression
 from hybridsched.model.subscripts import Subscripts, split_arguments
 from hybridsched.planning.tree import path_from_pairs
 from hybridsched.runtime.arrays import is_cupy
 from hybridsched.runtime.foreign.optimizers import shapes_of
+from hybridsched.runtime.request import parse_options
 
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
@@ -82,14 +84,18 @@ def tensordot(
 ) -> Any:
     """`numpy.tensordot`: the sum over the last and first `axes`, or over two lists of axes."""
     backend.wrap_callers()
+    options = backend.keywords(device, memory_limit)
+    try:
+        runner = known_runner(("tensordot", axes), (a, b), options)
+    except TypeError:  # lists cannot be looked up, nor an option that is about to be refused
+        parse_options(None, "auto", **options)
+        runner = known_runner(("tensordot", _hashable(axes)), (a, b), options)
+    if runner:
+        return runner((a, b))
     if _has_objects((a, b)):
         return np.tensordot(a, b, axes)
-    shapes = (a.shape, b.shape) if type(a) is type(b) is np.ndarray else (*shapes_of((a, b)),)
-    try:
-        pair = _pair(*shapes, axes)
-    except TypeError:  # lists cannot be looked up
-        pair = _pair(*shapes, _hashable(axes))
-    return pair.run((a, b), backend.keywords(device, memory_limit))
+    (left, right), axes = shapes_of((a, b)), _hashable(axes)
+    return run_handed(("tensordot", axes), _pair(left, right, axes), (a, b), options)
 
 
 def ncon(
@@ -178,8 +184,7 @@ def _hashable(axes: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _pair(left: Shape, right: Shape, axes: Any) -> backend.Handed:
-    axes = _hashable(axes)
+def _pair(left: Shape, right: Shape, axes: Any) -> Handed:
     if isinstance(axes, int) and 0 <= axes <= min(len(left), len(right)):
         axes = tuple(range(len(left) - axes, len(left))), tuple(range(axes))
     if not isinstance(axes, tuple) or len(axes) != 2:
@@ -192,8 +197,7 @@ def _pair(left: Shape, right: Shape, axes: Any) -> backend.Handed:
     shared = dict(zip(second, first))
     inputs = (*range(len(left)),), (*[shared.get(i, len(left) + i) for i in range(len(right))],)
     output = tuple([label for term in inputs for label in term if label not in first])
-    in_numpy = functools.partial(np.tensordot, axes=(first, second))
-    return backend.Handed(Subscripts(inputs, output), ((0, 1),), in_numpy)
+    return Handed(Subscripts(inputs, output), ((0, 1),), lambda x: np.tensordot(x[0], x[1], axes))
 
 
 def _axes_of(shape: Shape, axes: Any) -> tuple[int, ...]:

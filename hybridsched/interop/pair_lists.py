@@ -1,5 +1,6 @@
 """Rebuilds a network from the pairwise steps in which cotengra and opt_einsum would run it."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ from hybridsched.model.subscripts import Subscripts
 from hybridsched.planning.tree import Pairs, pairs_from_groups
 
 
-def from_cotengra(steps: Sequence[Any], ranks: Sequence[int]) -> tuple[Subscripts, Pairs]:
+@functools.lru_cache(maxsize=1024)
+def from_cotengra(steps: tuple[Any, ...], ranks: tuple[int, ...]) -> tuple[Subscripts, Pairs]:
     """Each step is its result, its operands, and `tensordot`'s axes or an equation."""
     joiner = _Joiner(ranks)
     nodes = {leaf: leaf for leaf in range(len(ranks))}
@@ -25,7 +27,8 @@ def from_cotengra(steps: Sequence[Any], ranks: Sequence[int]) -> tuple[Subscript
     return joiner.network()
 
 
-def from_opt_einsum(steps: Sequence[Any], ranks: Sequence[int]) -> tuple[Subscripts, Pairs]:
+@functools.lru_cache(maxsize=1024)
+def from_opt_einsum(steps: tuple[Any, ...], ranks: tuple[int, ...]) -> tuple[Subscripts, Pairs]:
     """Each step is the positions of its operands among those left, and an equation."""
     joiner, live = _Joiner(ranks), list(range(len(ranks)))
     for positions, equation in steps:

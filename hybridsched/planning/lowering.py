@@ -149,8 +149,21 @@ class Lowering:
         right = self._sum_lone_labels(right, {*left.labels, *kept})
         if self._dtype not in BLAS_DTYPES:
             return self._direct(left, right, kept, target)
+        self._chosen = self._quickest(left, right, kept, target and target.layout, summed_next)[1]
+        if self._chosen is None:
+            return self._direct(left, right, kept, target)
+        return self._gemm(left, right, self._chosen, target)
+
+    def _quickest(
+        self,
+        left: Tensor,
+        right: Tensor,
+        kept: tuple[int, ...],
+        wanted: Layout | None,
+        summed_next: Set[int],
+    ) -> tuple[float, Form | None]:
+        """A step's time and its form, or None for a direct loop."""
         sides = self._side(left), self._side(right)
-        wanted = target.layout if target else None
         if volume(kept, self._sizes) <= _SMALL_RESULT // 16:
             summed_next = frozenset()
         forms = self._forms = {}
@@ -170,10 +183,7 @@ class Lowering:
                 best, best_s = form, seconds
             if not copies_s and not form.gemm.batch:
                 break
-        self._chosen = best
-        if best is None:
-            return self._direct(left, right, kept, target)
-        return self._gemm(left, right, best, target)
+        return best_s, best
 
     def _side(self, tensor: Tensor) -> Side:
         # A CUDA graph fixes the addresses that cuBLAS reads. Small operands of a long program

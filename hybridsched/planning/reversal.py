@@ -1,12 +1,13 @@
 """The operation that runs a tape as one program, and lays the gradients end to end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 from hybridsched.cost.operation import Demand, Graph, Operand
 from hybridsched.cost.profile import Device, Profile
-from hybridsched.model.dtypes import DType
+from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape, volume
+from hybridsched.model.program import THIN_ELEMENTS
 from hybridsched.model.routine import Cut, Routine
 from hybridsched.planning.arena import aligned
 from hybridsched.planning.assembly import Drafted
@@ -14,9 +15,12 @@ from hybridsched.planning.compiler import Compiler
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.drafts import Tensor
 from hybridsched.planning.graphs import cut_graphs
-from hybridsched.planning.layouts import dense
+from hybridsched.planning.layouts import dense, outermost_first, runs
 from hybridsched.planning.lowering import Lowering
 from hybridsched.planning.tapes import Tape
+
+_SMALL, _SHARED = 2**14, 2**17  # elements; from the second, threads gain by sharing a sum
+_LEAST_SHRINKING = 2  # from a factor to the batch of partial sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,23 +69,76 @@ class _Compiler(Compiler):
 
 
 class _Lowering(Lowering):
+    """A derivative takes the layout in which its node was made, so that a step's way back needs
+    no more permutations than the step did."""
+
     def with_results_at(self, starts: Sequence[int]) -> Drafted:
         tape = self._tree
         assert isinstance(tape, Tape)
-        start_of, nodes = dict(zip(tape.results, starts)), dict(enumerate(self._arrays[:-1]))
+        start_of, mirrors = dict(zip(tape.results, starts)), dict(tape.mirrors)
+        made, nodes = dict[int, Tensor](), dict(enumerate(self._arrays[:-1]))
         reader = {x: step for step, pair in reversed(list(enumerate(tape.steps))) for x in pair}
         for self._step, pair in enumerate(tape.steps):
             node, first = tape.leaves + self._step, len(self._drafts)
-            left, right = (nodes[child] for child in pair)
+            (left, right), kept = (nodes[child] for child in pair), self._kept(node)
+            model = made.get(mirrors.get(node, -1))
             if node in start_of:
-                kept = self._kept(node)
-                target = Tensor(kept, dense(kept, self._sizes), tape.leaves, offset=start_of[node])
-                if (made := self._pair(left, right, kept, target, frozenset())) is not target:
-                    self._copy(made, target)
+                layout = dense(kept, self._sizes)
+                self._into(left, right, Tensor(kept, layout, tape.leaves, offset=start_of[node]))
+            elif model and model.layout and volume(kept, self._sizes) > _SMALL:
+                nodes[node] = self._into(left, right, Tensor(kept, dict(model.layout)))
             else:
-                nodes[node] = self._for_reader(left, right, node, reader[node])
-            # A second reader mostly wants the layout that the first had made. On a GPU, sharing
-            # that copy would rule out the generated kernels, which need none.
-            for each in () if self._on_gpu else self._drafts[first:]:
-                nodes.update({x: each.c for x in pair if each.permutes and each.a is nodes[x]})
+                nodes[node] = made[node] = self._for_reader(left, right, node, reader[node])
+            # A second reader mostly wants the copy that the first had made. But sharing it rules
+            # out the generated kernels, which need none, and which the CPU has for small factors.
+            if (
+                not self._on_gpu
+                and min(volume(x.labels, self._sizes) for x in (left, right)) > THIN_ELEMENTS
+            ):
+                for each in self._drafts[first:]:
+                    nodes.update({x: each.c for x in pair if each.permutes and each.a is nodes[x]})
         return self._drafted(self._arrays[-1])
+
+    def _into(self, left: Tensor, right: Tensor, target: Tensor) -> Tensor:
+        if (made := self._pair(left, right, target.labels, target, frozenset())) is not target:
+            self._copy(made, target)
+        return target
+
+    def _pair(
+        self,
+        left: Tensor,
+        right: Tensor,
+        kept: tuple[int, ...],
+        target: Tensor | None,
+        summed_next: Set[int],
+    ) -> Tensor:
+        """A small factor's derivative is a long sum. It may run as a batch that is added up."""
+        if not (outer := self._batched_labels(left, right, kept)):
+            return super()._pair(left, right, kept, target, summed_next)
+        parts = super()._pair(left, right, (*outer, *kept), None, frozenset())
+        return self._direct(parts, None, kept, target)
+
+    def _batched_labels(self, left: Tensor, right: Tensor, kept: tuple[int, ...]) -> list[int]:
+        """Those that keep the sum from having one stride, and on the CPU enough for all threads."""
+        sizes, profile = self._sizes, self._profile
+        smaller = min(volume(each.labels, sizes) for each in (left, right))
+        most = smaller // (_LEAST_SHRINKING * volume(kept, sizes))
+        if most < 2 or smaller <= _SMALL or not (left.layout and right.layout):
+            return []
+        if self._dtype not in BLAS_DTYPES or not {*left.labels}.symmetric_difference(
+            right.labels
+        ) <= {*kept}:
+            return []
+        summed = outermost_first([x for x in left.labels if x not in kept], left.layout)
+        run = max(runs(summed, [left.layout, right.layout], sizes), key=lambda x: volume(x, sizes))
+        # BLAS shares out a product's result, so it leaves one this small to a single thread.
+        is_serial = volume(kept, sizes) <= _SMALL and smaller >= _SHARED
+        is_serial = is_serial and profile.threads > 1 and not self._on_gpu
+        options, least = [], 2 * profile.threads if is_serial else 1
+        for outer, inner in (([], summed), ([x for x in summed if x not in run], run)):
+            while volume(outer, sizes) < least and inner:
+                outer, inner = [*outer, inner[0]], inner[1:]
+            if volume(outer, sizes) <= most:
+                seconds = self._quickest(left, right, (*outer, *kept), None, frozenset())[0]
+                options.append((seconds + self._copy_s([*outer, *kept]) * bool(outer), outer))
+        return min(options, default=(0.0, []))[1]

@@ -21,6 +21,8 @@ class Tape(Tree):
     results: tuple[int, ...] = ()
     """For each wanted operand, the node with the derivative of the result's weighted sum. It
     lacks the labels that only that operand has."""
+    mirrors: Pairs = ()
+    """Nodes of the way back, each with the earlier node whose derivative it is."""
 
     @property
     def leaves(self) -> int:
@@ -76,7 +78,7 @@ def reverse(tree: Tree, sizes: Shape, wanted: Sequence[int], kept: float = math.
     for step in order:
         if not leads_to.isdisjoint(tree.steps[step]):
             leads_to.add(count + step)
-    derivative = {count + len(order) - 1 if order else 0: count}
+    derivative, mirrors = {count + len(order) - 1 if order else 0: count}, []
     for step in reversed(order):
         # The smaller child's goes first: it reads the larger child, which can then be dropped.
         first, second = sorted(tree.steps[step], key=volumes.__getitem__)
@@ -85,7 +87,9 @@ def reverse(tree: Tree, sizes: Shape, wanted: Sequence[int], kept: float = math.
                 if sibling not in value:
                     make(sibling)
                 derivative[child] = add(derivative[count + step], value[sibling], tree.terms[child])
-    return Tape(tuple(terms), tuple(steps), (), tree.slices, tuple([derivative[x] for x in wanted]))
+                mirrors += [(derivative[child], value[child])] if child in value else []
+    results = tuple([derivative[operand] for operand in wanted])
+    return Tape(tuple(terms), tuple(steps), (), tree.slices, results, tuple(mirrors))
 
 
 def segments(tree: Tree, roots: Sequence[int], stored: Container[int]) -> list[Segment]:

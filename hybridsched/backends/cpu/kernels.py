@@ -25,6 +25,7 @@ _GEMM_WORK_PER_THREAD = 2**22
 _GEMM_ELEMENTS_PER_THREAD = 2**17
 _LEAST_STRIP_ELEMENTS = 512  # for a smaller result, numpy.matmul holds the GIL
 _SMALL_COPY = 2**12
+_DEEP, _SERIAL_RESULT = 8, 2**14  # BLAS leaves long sums into a small result to one thread
 
 
 class Kernels:
@@ -87,7 +88,9 @@ class Kernels:
         m, n, k, threads = gemm.m.extent, gemm.n.extent, gemm.k.extent, self._team.threads
         elements = gemm.count * (m * k + k * n + m * n)
         worth = gemm.multiply_adds // _GEMM_WORK_PER_THREAD + elements // _GEMM_ELEMENTS_PER_THREAD
-        large = m * n * k >= threads * _GEMM_WORK_PER_THREAD
+        is_deep = k >= _DEEP * max(m, n) and m * n <= _SERIAL_RESULT
+        worth *= 8 if is_deep else 1
+        large = m * n * k >= threads * _GEMM_WORK_PER_THREAD and not is_deep
         if threads == 1 or worth < 16 or large or gemm.count < 2 * threads:
             return []
         batch = np.broadcast_to(0, [loop.extent for loop in gemm.batch])

@@ -6,7 +6,7 @@ from importlib import resources
 
 from hybridsched.errors import InputError
 from hybridsched.model.blocks import program
-from hybridsched.model.blocks.program import DEPTH_STEP, DIRECT, LARGE, THIN
+from hybridsched.model.blocks.program import DEPTH_STEP, DOT, GPU_SIDES, LARGE
 from hybridsched.model.dtypes import DType
 from hybridsched.model.tilings import VARIANT_SETTING as SETTING
 from hybridsched.model.units import KIB
@@ -21,7 +21,7 @@ _RING_BYTES = 8 * KIB
 _CONSTANTS = (
     "MAP_BITS START_BITS CONTEXT TERMS ROWS COLUMNS BATCHES DEPTH JOB_WORDS TERM_WORDS FLAG_BITS "
     "LEFT_DEPTH_FAST RIGHT_DEPTH_FAST BATCH_FAST WORKSPACE THIN DIRECT THIN_COLUMNS THIN_DEPTH "
-    "DIRECT_ELEMENTS DEPTH_STEP"
+    "DIRECT_ELEMENTS DEPTH_STEP DOT DOT_SIDE"
 )
 
 
@@ -44,7 +44,9 @@ def render(kernel: int, dtype: DType, cores: int, overlaps: bool = False) -> Ker
     is_complex = dtype.kind == "c"
     files, shared_bytes = ["block_machine.cu", "blocks.cu"], 0
     shape = {"THREADS": 128, "RESIDENT_BLOCKS": 4 if is_complex else 6, "STAGES": 1}
-    if kernel not in (THIN, DIRECT):
+    if kernel == DOT:
+        shape["RESIDENT_BLOCKS"] -= 1 + (not is_complex)  # its sums need the registers
+    if kernel in GPU_SIDES:
         shape = _tile_shape(kernel, dtype, cores)
         files.append("block_tiles.cu")
         depth = shape["STAGES"] * shape["SHEETS"] * DEPTH_STEP
@@ -56,7 +58,7 @@ def render(kernel: int, dtype: DType, cores: int, overlaps: bool = False) -> Ker
         "KERNEL": kernel,
         "OVERLAPS": int(overlaps),
         "GRAIN": program.GPU_GRAIN,
-        "TENSOR_CORES": cores * (kernel not in (THIN, DIRECT)),
+        "TENSOR_CORES": cores * (kernel in GPU_SIDES),
         **shape,
     }
     lines = [f"#define {name} {value}" for name, value in macros.items()]
@@ -69,7 +71,7 @@ def _tile_shape(kernel: int, dtype: DType, cores: int) -> dict[str, int]:
 
     Large tiles are quicker with one sheet, which leaves more of the first cache to the copies.
     """
-    side = program.GPU_SIDES[kernel]
+    side = GPU_SIDES[kernel]
     resident = 128 // side // (2 if dtype.kind == "c" else 1)
     sheet_bytes = 2 * side * DEPTH_STEP * dtype.itemsize
     room = (_SHARED_BYTES[cores] // resident - _RING_BYTES) // sheet_bytes

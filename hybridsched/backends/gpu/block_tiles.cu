@@ -256,34 +256,11 @@ __device__ inline void multiply_stage(Fragment (&sums)[HIGH][WIDE], unsigned a, 
       multiply<0, 0>(sums, a + sheet * SHEET_BYTES, b + sheet * SHEET_BYTES, high, wide);
 }
 
-// The last of a split sum's tiles to finish adds up all their parts, always in the same order.
-__device__ __noinline__ void join_parts(int* counter, const Value* parts, int count,
-                                        int slot_elements, Value* target, View out, Share rows,
-                                        Share columns) {
-  __threadfence();
-  __syncthreads();
-  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(counter, 1) == count - 1)) return;
-  __threadfence();
-  if (threadIdx.x == 0) *counter = 0;
-  for (int at = threadIdx.x; at < rows.count * columns.count; at += THREADS) {
-    Value sum = {};
-#pragma unroll 8
-    for (int part = 0; part < count; part++)
-      sum = sum + load_fresh(parts + i64(part) * slot_elements + at);
-    const int row = rows.first + at / columns.count, column = columns.first + at % columns.count;
-    target[out.outer(row) + out.inner(column)] = sum;
-  }
-}
-
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void run(ARGUMENTS) {
   admit_next_kernel();
   Job job(table, tiles);
-  const int parts = split && job.depth > split ? (job.depth - 1) / split + 1 : 1;
-  int part = 0, depth = job.depth;
-  if (parts > 1) {
-    part = job.number % parts, job.number /= parts;
-    depth = min(split, depth - part * split);
-  }
+  const Part own(job, split);
+  const int parts = own.count, part = own.number, depth = own.depth;
   const Share columns(job.number, job.n, SIDE), rows(job.number, job.m, SIDE);
   const int batch = job.number, warp = threadIdx.x / 32;
   const int top = warp / WARP_COLUMNS * 16, first = warp % WARP_COLUMNS * 8;

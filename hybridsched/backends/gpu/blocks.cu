@@ -99,6 +99,37 @@ struct Share {
   }
 };
 
+// Takes the first digit of a tile's number, and gives the tile's part of a split sum.
+struct Part {
+  int count, number, depth;
+
+  __device__ Part(Job& job, int split) : number(0), depth(job.depth) {
+    count = split && job.depth > split ? (job.depth - 1) / split + 1 : 1;
+    if (count == 1) return;
+    number = job.number % count, job.number /= count;
+    depth = min(split, depth - number * split);
+  }
+};
+
+// The last of a split sum's tiles to finish adds up all their parts, always in the same order.
+__device__ __noinline__ void join_parts(int* counter, const Value* parts, int count,
+                                        int slot_elements, Value* target, View out, Share rows,
+                                        Share columns) {
+  __threadfence();
+  __syncthreads();
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(counter, 1) == count - 1)) return;
+  __threadfence();
+  if (threadIdx.x == 0) *counter = 0;
+  for (int at = threadIdx.x; at < rows.count * columns.count; at += THREADS) {
+    Value sum = {};
+#pragma unroll 8
+    for (int part = 0; part < count; part++)
+      sum = sum + load_fresh(parts + i64(part) * slot_elements + at);
+    const int row = rows.first + at / columns.count, column = columns.first + at % columns.count;
+    target[out.outer(row) + out.inner(column)] = sum;
+  }
+}
+
 #define ARGUMENTS                                                                            \
   Value *const *buffers, int *table, int tiles, int tile_rows, int split, int slot_elements, \
       i64 scratch_offset
@@ -124,6 +155,99 @@ extern "C" __global__ __launch_bounds__(THREADS) void run(ARGUMENTS) {
       for (int k = 0; k < term[2]; k++) add_product(sum, x[a.inner(k)], y[b.inner(k)]);
     }
     job.buffer(buffers, 2)[out.origin(batch) + out.outer(row) + out.inner(column)] = sum;
+  }
+}
+
+#elif KERNEL == DOT
+
+// Long sums into a few elements. The threads share out the depth, and each keeps all the sums.
+constexpr int WARPS = THREADS / 32;
+
+__device__ inline REAL warp_sum(REAL value) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+#if COMPLEX
+__device__ inline Value warp_sum(Value value) { return {warp_sum(value.re), warp_sum(value.im)}; }
+#endif
+
+template <int SIDE, int AT_ONCE>
+__device__ inline void sum_depth(const Job& job, const int* table, Value* const* buffers, int first,
+                                 int depth, Value (*totals)[DOT_SIDE * DOT_SIDE]) {
+  Value sums[SIDE][SIDE] = {};
+  for (const int* term = job.terms; depth > 0; term += TERM_WORDS) {
+    const int length = __ldg(term + 2), count = min(length - first, depth);
+    if (count <= 0) {
+      first -= length;
+      continue;
+    }
+    const View a(table + __ldg(term)), b(table + __ldg(term + 1));
+    const Value *x[SIDE], *y[SIDE];
+#pragma unroll
+    for (int i = 0; i < SIDE; i++) {
+      x[i] = job.buffer(buffers, 0) + a.origin(job.number) + a.outer(min(i, job.m - 1));
+      y[i] = job.buffer(buffers, 1) + b.origin(job.number) + b.outer(min(i, job.n - 1));
+    }
+    for (int k = threadIdx.x; k < count; k += AT_ONCE * THREADS) {
+      unsigned in_a[AT_ONCE], in_b[AT_ONCE];
+      int at_a[AT_ONCE], at_b[AT_ONCE];
+      Value left[AT_ONCE][SIDE], right[AT_ONCE][SIDE];
+#pragma unroll
+      for (int u = 0; u < AT_ONCE; u++) in_a[u] = in_b[u] = first + min(k + u * THREADS, count - 1);
+      a.inner(in_a, at_a), b.inner(in_b, at_b);
+#pragma unroll
+      for (int u = 0; u < AT_ONCE; u++)
+#pragma unroll
+        for (int i = 0; i < SIDE; i++) {
+          const bool is_live = k + u * THREADS < count;
+          left[u][i] = is_live && i < job.m ? load_global(x[i] + at_a[u]) : Value{};
+          right[u][i] = is_live && i < job.n ? load_global(y[i] + at_b[u]) : Value{};
+        }
+#pragma unroll
+      for (int u = 0; u < AT_ONCE; u++)
+#pragma unroll
+        for (int i = 0; i < SIDE; i++)
+#pragma unroll
+          for (int j = 0; j < SIDE; j++) add_product(sums[i][j], left[u][i], right[u][j]);
+    }
+    first = 0, depth -= count;
+  }
+#pragma unroll
+  for (int i = 0; i < SIDE; i++)
+#pragma unroll
+    for (int j = 0; j < SIDE; j++)
+      if (i < job.m && j < job.n) {
+        const Value sum = warp_sum(sums[i][j]);
+        if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32][i * job.n + j] = sum;
+      }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void run(ARGUMENTS) {
+  __shared__ Value totals[WARPS][DOT_SIDE * DOT_SIDE];
+  admit_next_kernel();
+  Job job(table, tiles);
+  const Part part(job, split);
+  const Share columns(job.number, job.n, DOT_SIDE), rows(job.number, job.m, DOT_SIDE);
+  const int first = part.number * split, at = threadIdx.x;
+  if (job.m * job.n == 1) sum_depth<1, 8>(job, table, buffers, first, part.depth, totals);
+  else sum_depth<DOT_SIDE, 2 - COMPLEX>(job, table, buffers, first, part.depth, totals);
+  __syncthreads();
+
+  const View out(job.view);
+  Value* const whole = job.buffer(buffers, 2) + out.origin(job.number);
+  Value* const slots = (Value*)((char*)buffers[WORKSPACE] + scratch_offset);
+  if (at < job.m * job.n) {
+    Value sum = {};
+    for (int warp = 0; warp < WARPS; warp++) sum = sum + totals[warp][at];
+    if (part.count > 1) slots[i64(blockIdx.x) * slot_elements + at] = sum;
+    else whole[out.outer(at / job.n) + out.inner(at % job.n)] = sum;
+  }
+  if (part.count > 1) {
+    const i64 leader = blockIdx.x - part.number;
+    join_parts(table + tiles + 2 * i64(gridDim.x) + leader, slots + leader * slot_elements,
+               part.count, slot_elements, whole, out, rows, columns);
   }
 }
 

@@ -37,6 +37,8 @@ KERNEL_NAMES = ("thin", "direct", "small", "medium", "large", "dot")
 THIN_COLUMNS, THIN_DEPTH = 4, 64
 """A thin tile keeps its right factor on chip, so that this is the most it can have."""
 DIRECT_ELEMENTS = 1024
+DOT_SIDE = 4
+"""The most rows and columns of a job for a GPU's `dot` kernel."""
 DEPTH_STEP, GPU_GRAIN = 16, 32
 CPU_COLUMNS = 288
 CPU_DEPTH_BYTES = 3072

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from hybridsched.errors import InputError
 from hybridsched.model.subscripts import Subscripts
 from hybridsched.runtime.arrays import Blocked, Resident
 from hybridsched.runtime.binding import Progress
+from hybridsched.runtime.call import Call
 from hybridsched.runtime.calls import Bind, bind
 from hybridsched.runtime.foreign.dlpack import exported, imported, is_tracked
 from hybridsched.runtime.gradients import gradients
 from hybridsched.runtime.gradients.stepwise import Steps
 from hybridsched.runtime.request import Options
+
+_SHORT_S = 2e-4
 
 
 class Differentiable(torch.autograd.Function):  # type: ignore[misc]
@@ -28,12 +32,13 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
                 "autograd cannot follow a contraction with a resident or a block tensor; "
                 "detach the other operands, or use plan.vjp"
             )
-        context.call, arrays = bound(imported(values), None)
+        call, arrays = bound(imported(values), None)
+        context.call = _steady(call, arrays)
         context.save_for_backward(*[x if isinstance(x, torch.Tensor) else None for x in values])
         context.others = [
             None if isinstance(x, torch.Tensor) else y for x, y in zip(values, arrays)
         ]
-        return exported(context.call(arrays, None, progress), "torch")
+        return exported(call(arrays, None, progress), "torch")
 
     @staticmethod
     def backward(context: Any, cotangent: Any) -> tuple[Any, ...]:
@@ -46,6 +51,16 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
             made = [exported(x, "torch") for x in gradients(context.call, arrays, weights, wanted)]
         found = {i: each.to(values[i].device) for i, each in zip(wanted, made)}
         return None, None, *map(found.get, range(len(values)))
+
+
+def _steady(call: Call, arrays: Sequence[Any]) -> Call:
+    """Short work keeps to one kind of device: `gradcheck` wants the same bits from every pass."""
+    if call.options.device != "auto" or not call.rivals or call.rivals[0].predicted_s > _SHORT_S:
+        return call
+    if "steady" not in call.adjoints:
+        options = replace(call.options, device=call.rivals[0].routes[0].device.kind)
+        call.adjoints["steady"] = Call(call.expression, arrays, None, options, call.tree)
+    return call.adjoints["steady"]
 
 
 def _tracked(
