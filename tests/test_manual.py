@@ -17,11 +17,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+import dask
 import pytest
 from serving import serving
 from typer.main import get_command
 from typer.testing import CliRunner
 
+import hybridsched as hs
 from hybridsched import apps
 from hybridsched.cli.commands import app
 from hybridsched.interop import backend
@@ -88,6 +90,12 @@ class Reader:
             if captured:
                 self._variables[captured[1]] = said.strip()
 
+    def close(self):
+        """A cluster that a failure left open would get the lazy arrays of later tests."""
+        for value in self._names.values():
+            if isinstance(value, hs.Cluster):
+                value.close()
+
     def _command(self, words, place):
         if words[0] not in ("hybridsched", "curl"):
             pytest.fail(f"{place}: only hybridsched and curl can run here; mark it as not run")
@@ -139,8 +147,8 @@ def test_examples_run(page, clone, monkeypatch, one_thread):
     with contextlib.ExitStack() as stack:
         if any(LOCAL_SERVICE in each.text for each in examples):
             url = stack.enter_context(serving(clone, "--cpu-workers", "1", "--gpus", "0")).url
-            dask = importlib.import_module("dask")
             stack.enter_context(dask.config.set({"hybridsched.client.url": url}))
+        stack.callback(reader.close)
         for each in examples:
             getattr(reader, each.language)(each.text.replace(LOCAL_SERVICE, url), each.line)
     if reader.skipped:
