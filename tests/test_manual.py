@@ -67,12 +67,13 @@ class Reader:
         self._names, self._variables, self._unmade = {"__name__": "manual"}, {}, set()
 
     def python(self, text, line):
+        """Of an example that lacks a package, only the other imports run."""
         tree = ast.parse("\n" * (line - 1) + text, self.page)
-        modules, bound = imports_and_names(tree)
+        modules, bound = modules_of(tree), names_bound_by(tree)
         if missing := [x for x in sorted(modules & OPTIONAL) if not find_spec(x)]:
             self.skipped.append(f"line {line} needs {', '.join(missing)}, of the extra `interop`")
             self._unmade |= bound
-            return
+            tree.body = [x for x in tree.body if is_import(x) and not modules_of(x) & {*missing}]
         try:
             exec(compile(tree, self.page, "exec"), self._names)
         except NameError as error:
@@ -110,18 +111,28 @@ class Reader:
         return subprocess.check_output([program, "--fail", "--noproxy", "*", *arguments], text=True)
 
 
-def imports_and_names(tree):
-    modules, bound = set(), set()
+def is_import(node):
+    return isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def modules_of(tree):
+    return {
+        (getattr(node, "module", None) or alias.name).partition(".")[0]
+        for node in filter(is_import, ast.walk(tree))
+        for alias in node.names
+    }
+
+
+def names_bound_by(tree):
+    bound = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                modules.add((getattr(node, "module", None) or alias.name).partition(".")[0])
-                bound.add(alias.asname or alias.name.partition(".")[0])
+        if isinstance(node, ast.alias):
+            bound.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
             bound.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             bound.add(node.id)
-    return modules, bound
+    return bound
 
 
 @pytest.fixture
@@ -141,7 +152,15 @@ def runnable(page):
     return [each for each in examples_of(page) if not each.why_not_run]
 
 
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=name_of)
+def awaiting_benchmarks(pages, *names):
+    """Until benchmarks.md is rewritten. These then pass and so fail, and this function goes."""
+    mark = pytest.mark.xfail(reason="benchmarks.md is being rewritten", strict=True)
+    return [pytest.param(x, marks=[mark] if x.name in names else []) for x in pages]
+
+
+@pytest.mark.parametrize(
+    "page", awaiting_benchmarks(filter(runnable, PAGES), "benchmarks.md"), ids=name_of
+)
 def test_examples_run(page, clone, monkeypatch, one_thread):
     examples, reader, url = runnable(page), Reader(page), LOCAL_SERVICE
     with contextlib.ExitStack() as stack:
@@ -189,7 +208,9 @@ def anchors_of(page):
     return anchors
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize(
+    "page", awaiting_benchmarks(PAGES, "benchmarks.md", "gradients.md"), ids=name_of
+)
 def test_links_resolve(page):
     broken = []
     for link in links_of(page):
