@@ -9,13 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from references import DATA, circuit
+from strategies import values
 
 import hybridsched as hs
 from hybridsched.backends import host_memory, native
-from hybridsched.backends.cpu import permute
+from hybridsched.backends.cpu import blas, permute
+from hybridsched.backends.cpu.batched_blas import batched
 from hybridsched.backends.gpu.tables import render
 from hybridsched.backends.threads import Team
 from hybridsched.cost.records import profile_from_record, profile_to_record
+from hybridsched.model.program import Gemm, Loop
 from hybridsched.model.units import parse_bytes
 from hybridsched.planning import paths
 from hybridsched.planning.arena import Arena
@@ -186,3 +189,24 @@ def test_kernels_compile_for_an_old_card(tmp_path, dtype):
     (tmp_path / "k.cu").write_text(render(np.dtype(dtype)))
     subprocess.run(["nvcc", "-arch=sm_75", "-cubin", "k.cu"], cwd=tmp_path, check=True)
     assert b"permute" in (tmp_path / "k.cubin").read_bytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize("equation", ["zak,zkb->zab", "kza,zybk->yzab", "zak,kb->zab"])
+def test_a_batch_on_the_threads_of_blas(equation, dtype):
+    if blas.spawner(2) is None:
+        pytest.skip("this BLAS has no threads to lend")
+    sizes, rng = {"z": 5, "y": 2, "a": 7, "b": 3, "k": 40}, np.random.default_rng(0)
+    terms = equation.replace("->", ",").split(",")
+    a, b, c = (values(rng, [sizes[x] for x in term], dtype) for term in terms)
+
+    def loop(label):
+        arrays = zip(terms, (a, b, c))
+        steps = (dict(zip(term, x.strides)).get(label, 0) // x.itemsize for term, x in arrays)
+        return Loop(sizes[label], *steps)
+
+    gemm = Gemm(*map(loop, "abk"), tuple(loop(x) for x in "yz" if x in equation))
+    assert batched(gemm, a.dtype, 2)(a, b, c)
+    np.testing.assert_allclose(c, np.einsum(equation, a, b), atol=300 * np.finfo(dtype).eps)
+    with blas.limited_blas(1):
+        assert not batched(gemm, a.dtype, 2)(a, b, c)

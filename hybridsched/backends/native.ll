@@ -50,6 +50,64 @@ done:
 
 !0 = !{i32 1}
 
+; Threads take a batch's products in turn. The job's words are the next product, the three arrays,
+; the count, a table of byte offsets, Fortran's gemm, a function that gives BLAS's threads, gemm's
+; two letters, three extents and three pitches, the address of a one and a zero, and their size.
+; A threaded gemm would wait for the very threads that run this, so they leave if one is allowed.
+define void @products(ptr %job) {
+start:
+  %at_a = getelementptr i64, ptr %job, i64 1
+  %at_b = getelementptr i64, ptr %job, i64 2
+  %at_c = getelementptr i64, ptr %job, i64 3
+  %at_count = getelementptr i64, ptr %job, i64 4
+  %at_table = getelementptr i64, ptr %job, i64 5
+  %at_gemm = getelementptr i64, ptr %job, i64 6
+  %at_threads = getelementptr i64, ptr %job, i64 7
+  %flips_b = getelementptr i64, ptr %job, i64 8
+  %flips_a = getelementptr i64, ptr %job, i64 9
+  %n = getelementptr i64, ptr %job, i64 10
+  %m = getelementptr i64, ptr %job, i64 11
+  %k = getelementptr i64, ptr %job, i64 12
+  %pitch_b = getelementptr i64, ptr %job, i64 13
+  %pitch_a = getelementptr i64, ptr %job, i64 14
+  %pitch_c = getelementptr i64, ptr %job, i64 15
+  %at_one = getelementptr i64, ptr %job, i64 16
+  %at_size = getelementptr i64, ptr %job, i64 17
+  %a = load ptr, ptr %at_a
+  %b = load ptr, ptr %at_b
+  %c = load ptr, ptr %at_c
+  %count = load i64, ptr %at_count
+  %table = load ptr, ptr %at_table
+  %gemm = load ptr, ptr %at_gemm
+  %threads = load ptr, ptr %at_threads
+  %one = load ptr, ptr %at_one
+  %size = load i64, ptr %at_size
+  %zero = getelementptr i8, ptr %one, i64 %size
+  br label %check
+check:
+  %allowed = call i32 %threads()
+  %alone = icmp eq i32 %allowed, 1
+  br i1 %alone, label %take, label %done
+take:
+  %i = atomicrmw add ptr %job, i64 1 monotonic
+  %more = icmp ult i64 %i, %count
+  br i1 %more, label %multiply, label %done
+multiply:
+  %row = getelementptr [3 x i64], ptr %table, i64 %i
+  %row_b = getelementptr i64, ptr %row, i64 1
+  %row_c = getelementptr i64, ptr %row, i64 2
+  %offset_a = load i64, ptr %row
+  %offset_b = load i64, ptr %row_b
+  %offset_c = load i64, ptr %row_c
+  %x = getelementptr i8, ptr %a, i64 %offset_a
+  %y = getelementptr i8, ptr %b, i64 %offset_b
+  %z = getelementptr i8, ptr %c, i64 %offset_c
+  call void %gemm(ptr %flips_b, ptr %flips_a, ptr %n, ptr %m, ptr %k, ptr %one, ptr %y, ptr %pitch_b, ptr %x, ptr %pitch_a, ptr %zero, ptr %z, ptr %pitch_c)
+  br label %check
+done:
+  ret void
+}
+
 ; for each of the tiles, and each of the elements of a tile:
 ;     to[origin.write + element.write] = from[origin.read + element.read]
 ; Both lists hold (read, write) pairs of offsets, and neither is empty.

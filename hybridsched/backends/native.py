@@ -27,6 +27,8 @@ class Loops:
     """Takes the destination and its pitch, the source and its pitch, a row's bytes and the rows."""
     permute: Mapping[int, Callable[[int], None]]
     """By element size. Each takes the address of a job, which threads may share."""
+    products: Callable[[int], None]
+    """Likewise, for a batch of BLAS's products."""
 
 
 def loops() -> Loops | None:
@@ -46,7 +48,7 @@ def _compile() -> Loops | None:
         return None
     engine = _engine(common + "".join(variants), has_variables=False)
     permute = {n: _function(engine, f"share{n}", 1) for n in _WORDS}
-    return Loops(_function(engine, "stream", 6), permute)
+    return Loops(_function(engine, "stream", 6), permute, _function(engine, "products", 1))
 
 
 def host_vectors() -> Vectors | None:

@@ -191,3 +191,12 @@ def row_pitch(rows: int, columns: int, row_stride: int, column_stride: int) -> i
     if rows == 1:
         return columns
     return row_stride if row_stride >= columns else None
+
+
+def as_matrix(rows: int, columns: int, row_stride: int, column_stride: int) -> tuple[int, int]:
+    """Whether BLAS finds it transposed, and its leading dimension."""
+    if pitch := row_pitch(rows, columns, row_stride, column_stride):
+        return 0, pitch
+    pitch = row_pitch(columns, rows, column_stride, row_stride)
+    assert pitch
+    return 1, pitch

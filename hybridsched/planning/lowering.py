@@ -149,7 +149,8 @@ class Lowering:
         right = self._sum_lone_labels(right, {*left.labels, *kept})
         if self._dtype not in BLAS_DTYPES:
             return self._direct(left, right, kept, target)
-        self._chosen = self._quickest(left, right, kept, target and target.layout, summed_next)[1]
+        wanted = target.layout if target else None
+        self._chosen = self._quickest(left, right, kept, wanted, summed_next)[1]
         if self._chosen is None:
             return self._direct(left, right, kept, target)
         return self._gemm(left, right, self._chosen, target)

@@ -1,5 +1,6 @@
 """The operation that runs a tape as one program, and lays the gradients end to end."""
 
+import math
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ from hybridsched.cost.operation import Demand, Graph, Operand
 from hybridsched.cost.profile import Device, Profile
 from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape, volume
-from hybridsched.model.program import THIN_ELEMENTS
+from hybridsched.model.program import THIN_ELEMENTS, Gemm
 from hybridsched.model.routine import Cut, Routine
 from hybridsched.planning.arena import aligned
 from hybridsched.planning.assembly import Drafted
@@ -20,6 +21,7 @@ from hybridsched.planning.lowering import Lowering
 from hybridsched.planning.tapes import Tape
 
 _SMALL, _SHARED = 2**14, 2**17  # elements; from the second, threads gain by sharing a sum
+_TILE_SIDE, _BUSY_TILES = 64, 128
 _LEAST_SHRINKING = 2  # from a factor to the batch of partial sums
 
 
@@ -139,6 +141,14 @@ class _Lowering(Lowering):
             while volume(outer, sizes) < least and inner:
                 outer, inner = [*outer, inner[0]], inner[1:]
             if volume(outer, sizes) <= most:
-                seconds = self._quickest(left, right, (*outer, *kept), None, frozenset())[0]
+                seconds, form = self._quickest(left, right, (*outer, *kept), None, frozenset())
+                if form and outer and self._on_gpu:
+                    seconds *= _idle_loss(form.gemm)
                 options.append((seconds + self._copy_s([*outer, *kept]) * bool(outer), outer))
         return min(options, default=(0.0, []))[1]
+
+
+def _idle_loss(gemm: Gemm) -> float:
+    """cuBLAS splits the sums of one product among the multiprocessors, but not those of a batch."""
+    tiles = math.ceil(gemm.m.extent / _TILE_SIDE) * math.ceil(gemm.n.extent / _TILE_SIDE)
+    return max(_BUSY_TILES / (tiles * max([x.extent for x in gemm.batch], default=1)), 1.0)

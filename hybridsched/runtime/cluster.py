@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 import dask.config
 from distributed import LocalCluster
@@ -89,7 +90,8 @@ class Cluster(Connection):
         if not self._has_pages:
             from distributed.dashboard.scheduler import connect
 
-            self._has_pages, server = True, self._scheduler.scheduler
+            server: Any = self._scheduler.scheduler
+            self._has_pages = True
             server.loop.add_callback(connect, server.http_application, server.http_server, server)
 
     def _stop(self) -> None:

@@ -28,10 +28,8 @@ def _switches() -> list[tuple[Callable[[], int], Callable[[int], object]]]:
     """Gets and sets each one's threads. threadpoolctl looks OpenBLAS's up at every call."""
 
     def own(library: Any, verb: str) -> Any:
-        names = (f"{x}openblas_{verb}_num_threads{y}" for x in ("", "scipy_") for y in ("", "64_"))
-        is_plain = getattr(library, "threading_layer", None) == "pthreads"
-        found = (getattr(library.dynlib, name, None) for name in names if is_plain)
-        return next(filter(None, found), getattr(library, f"{verb}_num_threads"))
+        name = f"{verb}_num_threads"
+        return _function(library, f"openblas_{name}") or getattr(library, name)
 
     return [(own(library, "get"), own(library, "set")) for library in _libraries()]
 
@@ -84,14 +82,31 @@ def run_on_blas_threads(function: Any, argument: int, threads: int) -> bool:
     They spin for a while after every product, so that other threads wait for a core while these
     start at once. The function must not need the GIL, which a caller of BLAS may be holding.
     """
+    if spawn := spawner(threads):
+        spawn(function, argument)
+    return spawn is not None
+
+
+def spawner(threads: int) -> Callable[[Any, int], None] | None:
+    """As `run_on_blas_threads`, on as many of them as BLAS may use now."""
     for library in _libraries():
         if getattr(library, "threading_layer", None) != "pthreads":
             continue
         spawn = getattr(library.dynlib, "gotoblas_pthread", None)
         if spawn is not None and (count := min(threads, library.num_threads)) > 1:
-            spawn(count, function, ctypes.c_void_p(argument), 0)
-            return True
-    return False
+            return lambda function, argument: spawn(count, function, ctypes.c_void_p(argument), 0)
+    return None
+
+
+def openblas_function(name: str) -> Any:
+    """Of NumPy's library, or None. Its integers have 32 or 64 bits, which little-endian hides."""
+    return _function(_libraries()[0], name) if _libraries() and sys.byteorder == "little" else None
+
+
+def _function(library: Any, name: str) -> Any:
+    names = (f"{prefix}{name}{suffix}" for prefix in ("", "scipy_") for suffix in ("", "64_"))
+    is_plain = getattr(library, "threading_layer", None) == "pthreads"
+    return next(filter(None, (getattr(library.dynlib, x, None) for x in names if is_plain)), None)
 
 
 def run_on_cores(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from hybridsched.backends import host_memory
+from hybridsched.backends.cpu.batched_blas import batched
 from hybridsched.backends.cpu.blas import limited_blas
 from hybridsched.backends.cpu.permute import permute
 from hybridsched.backends.host_memory import Array, as_region, chunks
@@ -57,10 +58,13 @@ class Kernels:
         strips = self._strips(gemm)
         if len(parts) < 2 and len(strips) < 2:
             return lambda x: np.matmul(a(x), b(x), c(x))
+        on_blas_threads = batched(gemm, dtype, self._team.threads)
 
         def shared(buffers: Buffers) -> None:
             left, right, out = a(buffers), b(buffers), c(buffers)
             if len(parts) > 1:
+                if not self.yielding and on_blas_threads(left, right, out):
+                    return
                 views = [(left[at], right[at], out[at]) for at in parts]
             elif not self.yielding:
                 np.matmul(left, right, out)
@@ -84,7 +88,7 @@ class Kernels:
         return [slice(*pair) for pair in itertools.pairwise(ends)]
 
     def _batch_parts(self, gemm: Gemm) -> list[tuple[Any, ...]]:
-        """Parts of a long batch for our threads: BLAS's own meet at a barrier in every product."""
+        """Parts of a long batch, since threads that share each product meet at its barriers."""
         m, n, k, threads = gemm.m.extent, gemm.n.extent, gemm.k.extent, self._team.threads
         elements = gemm.count * (m * k + k * n + m * n)
         worth = gemm.multiply_adds // _GEMM_WORK_PER_THREAD + elements // _GEMM_ELEMENTS_PER_THREAD

@@ -11,7 +11,7 @@ import numpy as np
 from hybridsched.backends.bench import Address, Argument, Flag
 from hybridsched.errors import DeviceError, MemoryLimitError
 from hybridsched.model.dtypes import DType
-from hybridsched.model.program import Gemm, Loop, row_pitch
+from hybridsched.model.program import Gemm, Loop, as_matrix
 
 WORKSPACE_BYTES = 32 * 2**20  # what cuBLAS recommends for Hopper
 
@@ -95,9 +95,9 @@ def _zero_and_one(dtype: DType) -> Any:
 def product(gemm: Gemm, dtype: DType) -> Product:
     """cuBLAS is column-major, so it is asked for the transpose: c^T = b^T a^T."""
     m, n, k = gemm.m, gemm.n, gemm.k
-    transpose_a, pitch_a = _matrix(m.extent, k.extent, m.a, k.a)
-    transpose_b, pitch_b = _matrix(k.extent, n.extent, k.b, n.b)
-    _, pitch_c = _matrix(m.extent, n.extent, m.c, n.c)
+    transpose_a, pitch_a = as_matrix(m.extent, k.extent, m.a, k.a)
+    transpose_b, pitch_b = as_matrix(k.extent, n.extent, k.b, n.b)
+    _, pitch_c = as_matrix(m.extent, n.extent, m.c, n.c)
     zero = _zero_and_one(dtype).ctypes.data
     one = zero + dtype.itemsize
     head = (transpose_b, transpose_a, n.extent, m.extent, k.extent, one)
@@ -122,12 +122,3 @@ def product(gemm: Gemm, dtype: DType) -> Product:
             )
 
     return run
-
-
-def _matrix(rows: int, columns: int, row_stride: int, column_stride: int) -> tuple[int, int]:
-    """Whether it is transposed, and its leading dimension."""
-    if pitch := row_pitch(rows, columns, row_stride, column_stride):
-        return 0, pitch
-    pitch = row_pitch(columns, rows, column_stride, row_stride)
-    assert pitch
-    return 1, pitch

@@ -91,6 +91,14 @@ def part(buffer: Flat, start: int, size: int) -> Flat:
     return like(array_in(buffer, home_of([buffer]))[start : start + size], [buffer])
 
 
+def views(whole: Any, places: Sequence[Any]) -> list[Any]:
+    """Of a flat NumPy or CuPy array, each by its start, end and shape."""
+    if isinstance(whole, np.ndarray):
+        return [whole[start:end].reshape(shape) for start, end, shape in places]
+    kind, dtype, data, size = type(whole), whole.dtype, whole.data, whole.dtype.itemsize
+    return [kind(shape, dtype, data + start * size) for start, _, shape in places]
+
+
 def move(sources: Sequence[Any], moves: Moves, size: int, dtype: DType) -> Any:
     """A new flat array, zero where no box lands. The sources are arrays of `dtype` in one home."""
     from hybridsched.runtime.blocks.copying import run_moves

@@ -13,7 +13,7 @@ from hybridsched.errors import InputError, MemoryLimitError
 from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Shape
 from hybridsched.runtime import placement
-from hybridsched.runtime.arrays import Blocked, delivered, signature
+from hybridsched.runtime.arrays import Blocked, delivered, homes, signature
 from hybridsched.runtime.blocks import flat
 from hybridsched.runtime.call import Call
 from hybridsched.runtime.gradients.dense import Separate, quickest_way
@@ -116,17 +116,18 @@ class Adjoint:
         )
 
     def _dense(self, arrays: Sequence[Any]) -> list[Any]:
+        way = self._way
         try:
-            made = self._way(arrays)
+            made = way(arrays)
         except MemoryLimitError:  # the room that was counted on is gone
-            if isinstance(self._way, Separate):
+            if isinstance(way, Separate):
                 raise
             made = None
         if made is None:
-            made = Separate(self._call, self._dtype, self._wanted)(arrays)
+            made = (way := Separate(self._call, self._dtype, self._wanted))(arrays)
         if not self._is_plain:
             made = list(map(_cast, made, self._dtypes))
-        elif self._home == HOST:
+        elif self._home == HOST or (way.is_whole and homes(made[0]) == (self._home,)):
             return made
         return [delivered(self._home, each) for each in made]
 

@@ -39,8 +39,9 @@ class _Wave(NamedTuple):
     call: BatchCall
     sources: list[Any]
     """The keys of its operands among the buffers."""
-    places: list[tuple[Any, int, int]]
-    """Each result's key, start and size."""
+    results: list[Any]
+    places: list[tuple[int, int, tuple[int]]]
+    """Each result's start, end and shape."""
 
 
 class Waves:
@@ -117,15 +118,13 @@ class Waves:
         for number, stage in enumerate(self._stages):
             if number == len(self._waves):
                 self._waves.append(self._wave(stage, buffers))
-            call, sources, places = self._waves[number]
+            call, sources, keys, places = self._waves[number]
             whole = call.binding([buffers.get(x, self._constants.get(x)) for x in sources], None)
             if stage[0].node in self._tape.results:
                 whole = flat.conjugate(whole if is_resident else on_host(whole))
-            array = flat.array_in(whole, home := flat.home_of([whole]))
+            parts = flat.views(flat.array_in(whole, home := flat.home_of([whole])), places)
             stays = isinstance(whole, Resident)
-            for key, start, size in places:
-                part = array[start : start + size]
-                buffers[key] = Resident(home, part) if stays else part
+            buffers.update(zip(keys, [Resident(home, each) for each in parts] if stays else parts))
         return buffers
 
     def _wave(self, stage: Sequence[Segment], buffers: dict[Any, Any]) -> _Wave:
@@ -156,7 +155,8 @@ class Waves:
                 raise MemoryLimitError("the intermediates are too large to keep")
         sizes = [each.size for each in call.batch._results]
         self._structures.update(zip(keys, call.batch._results))
-        return _Wave(call, sources, [*zip(keys, itertools.accumulate([0, *sizes]), sizes)])
+        bounds = itertools.pairwise(itertools.accumulate([0, *sizes]))
+        return _Wave(call, sources, keys, [(start, end, (end - start,)) for start, end in bounds])
 
     def _constant(self, label: int, axes: int) -> Any:
         """The key of a leg's ones, or of its identity matrix."""

@@ -54,7 +54,7 @@ def quickest_way(
 class Separate:
     """Each gradient is a contraction of its own, which makes anew all that it needs."""
 
-    held_bytes = 0
+    held_bytes, is_whole = 0, False
 
     def __init__(self, call: Call, dtype: DType, wanted: Sequence[int]) -> None:
         self._steps, self._calls = Steps(call, dtype, wanted, 0), list[Call]()
@@ -101,6 +101,8 @@ class Taped:
             for number, (i, node) in enumerate(zip(wanted, tape.results))
             if (spread := spread_for(call.expression, i, tape.terms[node]))
         }
+        self.is_whole = not self._spreads
+        """Whether the gradients are parts of one array."""
         self._bindings: dict[Shape, tuple[Reversal, Binding]] = {}
         first = next(pieces(cuts))
         work, self._binding = self._bound(lengths(first), self._parts(arrays, first))
@@ -122,7 +124,7 @@ class Taped:
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         whole = self._summed(arrays) if self._cuts else flat.bare(self._binding(arrays, None))
-        made = _views(_conjugated(whole), self._places)
+        made = flat.views(_conjugated(whole), self._places)
         for number, spread in self._spreads.items():
             made[number] = flat.bare(
                 spread.apply(contract_with, made[number], self._call, self._dtype)
@@ -146,9 +148,9 @@ class Taped:
                 if total is None:
                     total = flat.empty(home, self._work.shape[0], work.dtype)
                     total.fill(0)
-                    totals = _views(total, [places[node] for node in self._cut])
+                    totals = flat.views(total, [places[node] for node in self._cut])
                 total[:end] += made[:end]
-                terms = _views(made, [own[node] for node in self._cut])
+                terms = flat.views(made, [own[node] for node in self._cut])
                 for node, whole, term in zip(self._cut, totals, terms):
                     view = part_for(whole, tape.terms[node], cuts, piece)
                     view += term
@@ -199,13 +201,6 @@ def _places(work: Reversal) -> dict[int, tuple[int, int, Shape]]:
     shapes = (tuple([work.sizes[x] for x in tape.terms[node]]) for node in tape.results)
     found = zip(tape.results, work.starts, shapes)
     return {node: (start, start + math.prod(shape), shape) for node, start, shape in found}
-
-
-def _views(whole: Any, places: Sequence[Any]) -> list[Any]:
-    if isinstance(whole, np.ndarray):
-        return [whole[start:end].reshape(shape) for start, end, shape in places]
-    kind, dtype, data, size = type(whole), whole.dtype, whole.data, whole.dtype.itemsize
-    return [kind(shape, dtype, data + start * size) for start, _, shape in places]
 
 
 def _conjugated(array: Any) -> Any:
