@@ -58,7 +58,7 @@ BENCHMARKS = {
         *(triples.triples_on_gpu, triples.triples_against_pyscf, triples.triples_by_device),
         *(*solvers.ALL, *batched_solves.ALL, *matvec.ALL, *tomography.ALL, *lattice.ALL),
         *(gradients.gradients_on_gpu, gradients.gradients_on_cpu, gradients.gradients_in_pytorch),
-        *(adoption.quimb_scripts, adoption.command_time),
+        *(gradients.gradients_in_long_loops, adoption.quimb_scripts, adoption.command_time),
         factorisations.factorisations,
         *(mps.tebd, mps.tebd_large, mps.tebd_length, mps.dmrg, mps.dmrg_on_cpu),
         mps_routing.mps_routing,

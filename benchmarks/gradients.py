@@ -16,8 +16,7 @@ from benchmarks.harness import Row, Skipped, Target, Timed, measure, need_gpu, r
 from benchmarks.networks import CIRCUIT
 
 TARGET = Target(4, 2.5, is_ratio=True)
-# Both sides are timed after this many calls, or seconds, in which a loop's kernels get tuned.
-_WARMING = {"gpu": (1000, 5.0), "cpu": (100, 1.0), "none": (0, 0.0)}
+_LONG_LOOP_S = 20.0  # in which most of a program's steps get tuned
 
 Network = tuple[Sequence[Sequence[Any]], Sequence[Any], Sequence[np.ndarray]]
 
@@ -26,8 +25,8 @@ def gradients_on_gpu() -> Iterator[Row]:
     """Operands are on the GPU, and in the last dense case on the host."""
     cupy = need_gpu()
     for name, (inputs, output, tensors) in _networks(large=True):
-        yield _dense(name, inputs, output, [*map(cupy.asarray, tensors)], "gpu")
-    yield _dense("the same from the host", inputs, output, tensors, "none")
+        yield _dense(name, inputs, output, [*map(cupy.asarray, tensors)])
+    yield _dense("the same from the host", inputs, output, tensors)
     for structure, bond in (
         ("Heisenberg", 100),
         ("Hubbard", 400),
@@ -38,9 +37,16 @@ def gradients_on_gpu() -> Iterator[Row]:
         yield _in_blocks(structure, bond, "gpu")
 
 
+def gradients_in_long_loops() -> Iterator[Row]:
+    """Generated kernels then fuse the plan's steps, whose intermediates the gradients need."""
+    cupy = need_gpu()
+    for name, (inputs, output, tensors) in _networks(large=True):
+        yield _dense(name, inputs, output, [*map(cupy.asarray, tensors)], _LONG_LOOP_S)
+
+
 def gradients_on_cpu() -> Iterator[Row]:
     for name, network in _networks(large=False):
-        yield _dense(name, *network, "cpu", device="cpu")
+        yield _dense(name, *network, 1.0, device="cpu")
     for structure, bond in (("Heisenberg", 100), ("Hubbard", 400)):
         yield _in_blocks(structure, bond, "cpu")
 
@@ -63,15 +69,13 @@ def gradients_in_pytorch() -> Iterator[Row]:
             weights = theirs(*leaves)
         check = _adds_up(leaves, weights, lambda x, y: torch.vdot(x.ravel(), y.detach().ravel()))
 
-        def timed(
-            contract: Any, warming: str, leaves=leaves, weights=weights, check=check
-        ) -> Timed:
+        def timed(contract: Any, leaves=leaves, weights=weights, check=check) -> Timed:
             run = synchronised(
                 cupy, lambda: torch.autograd.grad(contract(*leaves), leaves, weights)
             )
-            return _warmed(run, check, warming)
+            return _warmed(run, check, 0.0)
 
-        yield Row(name, timed(plan, "gpu"), "cotengra on PyTorch", timed(theirs, "none"), None)
+        yield Row(name, timed(plan), "cotengra on PyTorch", timed(theirs), None)
 
 
 def _networks(large: bool) -> Iterator[tuple[str, Network]]:
@@ -121,27 +125,32 @@ def _interleaved(inputs: Sequence[Any], output: Sequence[Any], tensors: Sequence
 
 
 def _dense(
-    name: str, inputs: Any, output: Any, tensors: Sequence[Any], warming: str, **options: Any
+    name: str,
+    inputs: Any,
+    output: Any,
+    tensors: Sequence[Any],
+    warming_s: float = 0.0,
+    **options: Any,
 ) -> Row:
     plan = hs.plan(*_interleaved(inputs, output, tensors), **options)
-    return _compared(name, plan, tensors, np.vdot, warming)
+    return _compared(name, plan, tensors, np.vdot, warming_s)
 
 
 def _in_blocks(structure: str, bond: int, device: str) -> Row:
     tensors = [hs.put(each, device) for each in h.operands(structure, bond, float)]
     plan = hs.plan(h.EQUATION, *tensors, device=device)
     return _compared(
-        f"in blocks: {structure}, χ = {bond}", plan, tensors, hs.BlockTensor.inner, "cpu"
+        f"in blocks: {structure}, χ = {bond}", plan, tensors, hs.BlockTensor.inner, 0.0
     )
 
 
-def _compared(name: str, plan: Any, tensors: Sequence[Any], inner: Any, warming: str) -> Row:
+def _compared(name: str, plan: Any, tensors: Sequence[Any], inner: Any, warming_s: float) -> Row:
     weights = plan(*tensors)
     forward = _warmed(
-        functools.partial(plan, *tensors), _adds_up([weights], weights, inner), warming
+        functools.partial(plan, *tensors), _adds_up([weights], weights, inner), warming_s
     )
     run = functools.partial(plan.vjp, weights, *tensors)
-    ours = _warmed(run, _adds_up(tensors, weights, inner), warming)
+    ours = _warmed(run, _adds_up(tensors, weights, inner), warming_s)
     report = plan.report(gradients=True)
     notes = {"device": report.tasks[0].device, "work": report.multiply_adds / plan.multiply_adds}
     return Row(name, ours, "the plan itself", forward, TARGET, notes)
@@ -161,12 +170,10 @@ def _adds_up(tensors: Sequence[Any], weights: Any, inner: Any) -> Callable[[Any]
     return check
 
 
-def _warmed(run: Callable[[], Any], check: Callable[[Any], None], warming: str) -> Timed:
+def _warmed(run: Callable[[], Any], check: Callable[[Any], None], warming_s: float) -> Timed:
     first = measure(run, check, 0.0, 1, 0)
-    calls, seconds = _WARMING[warming]
-    end = time.perf_counter() + seconds
-    for _ in range(calls):
-        if time.perf_counter() < end:
-            run()
-    later = measure(run, check, 0.1, 5, 1)
+    end = time.perf_counter() + warming_s
+    while time.perf_counter() < end:
+        run()
+    later = measure(run, check, 0.05, 9, 5)
     return Timed(first.first_s, later.median_s, later.runs)

@@ -150,6 +150,30 @@ def test_a_budget_is_kept_by_recomputing(
         assert report.peak_bytes > 30 * result.nbytes
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize(
+    ("equation", "sizes"),
+    [
+        ("axbyc,xyuv,cw->aubvw", dict(zip("abcxyuvw", (37, 301, 11, 2, 3, 5, 2, 11)))),
+        ("xayb,xyuv,bw->uavw", dict(zip("abxyuvw", (1001, 16, 8, 8, 8, 7, 16)))),
+    ],
+)
+def test_small_factors_of_a_large_tensor(device, dtype, equation, sizes):
+    """Their gradients are long sums, which a GPU has a kernel for and the cores share out."""
+    rng, terms = np.random.default_rng(0), equation.replace("->", ",").split(",")
+    *operands, cotangent = (random_values(rng, [sizes[x] for x in term], dtype) for term in terms)
+    plan = hs.plan(equation, *operands, device=device, optimize="none")
+    for _ in range(3):
+        gradients = plan.vjp(cotangent, *operands)
+    for i, gradient in enumerate(gradients):
+        others = [wide(x).conj() for j, x in enumerate(operands) if j != i]
+        inputs = ",".join([*(x for j, x in enumerate(terms[:-1]) if j != i), terms[-1]])
+        expected = np.einsum(f"{inputs}->{terms[i]}", *others, wide(cotangent), optimize=True)
+        assert_close(gradient, expected, 200 * np.finfo(dtype).eps)
+    if device == "gpu" and sizes["x"] == 2:
+        assert any("deep" in step.kernels for step in plan.report(gradients=True).steps)
+
+
 def test_wrt_chooses_and_orders_the_gradients():
     operands = [random(4, 4) + i for i in range(5)]
     plan = hs.plan(RING, *operands)

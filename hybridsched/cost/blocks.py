@@ -140,7 +140,7 @@ class _Gpu:
     def _dots(self, group: _Survey) -> _Choice:
         depths, depth = group[_TILES + 1], group[_MOST_DEPTH]
         split = math.ceil(
-            max(min(depths / _DOT_TILES, 2**15), depth / _MOST_SPLITS, 2 * _LEAST_DOT_DEPTH)
+            max(min(depths / _DOT_TILES / 2, 2**15), depth / _MOST_SPLITS, 2 * _LEAST_DOT_DEPTH)
         )
         each_s = _DOT_DEPTH_S + _DOT_TERM_S * group[_TERMS] / depths
         waiting_s = max(min(split, depth), depths / _DOT_TILES) * each_s + _TILE_S[LARGE]

@@ -9,12 +9,14 @@ from hybridsched.cost.profile import Curve, Link, Profile
 from hybridsched.model.dtypes import DType
 from hybridsched.model.program import (
     THIN_COLUMNS_AT_ONCE,
+    Deep,
     Direct,
     Gemm,
     Instruction,
     Kernel,
     Loop,
     Thin,
+    as_deep,
     as_thin,
     iterations,
 )
@@ -60,6 +62,8 @@ def kernel_s(kernel: Kernel, dtype: DType, profile: Profile) -> float:
     if isinstance(kernel, Gemm):
         return _gemm_s(kernel, dtype, profile)
     if isinstance(kernel, Direct):
+        if profile.kind == "gpu" and (deep := as_deep(kernel)):
+            return _deep_s(deep, dtype, profile)
         thin = as_thin(kernel) if profile.kind == "gpu" else None
         return _thin_s(thin, dtype, profile) if thin else _direct_s(kernel, dtype, profile)
     return profile.permute(2 * iterations(kernel.kept) * dtype.itemsize)
@@ -171,10 +175,31 @@ def _thin_s(thin: Thin, dtype: DType, profile: Profile) -> float:
         thin.rows, 3, columns, dtype
     )
     memory_s = rows * moved * dtype.itemsize / (_THIN_MEMORY_SHARE * profile.memory_bytes_per_s)
-    rate = profile.gemm["complex64" if dtype.kind == "c" else "float32"].rate
-    rate *= _THIN_ARITHMETIC_SHARE / (2 if dtype.char in "dDlLqQ" else 1)
+    rate = _plain_rate(dtype, profile)
     padded = columns + -columns % min(columns, THIN_COLUMNS_AT_ONCE)
     return profile.direct.latency_s + math.hypot(memory_s, rows * terms * padded / rate)
+
+
+def _deep_s(deep: Deep, dtype: DType, profile: Profile) -> float:
+    """It shares the thin kernel's rates. Short runs within a sheet waste what is read."""
+    terms, left, inner, moved = iterations(deep.summed), deep.depth(dtype), list[Loop](), 0.0
+    for loop in reversed(deep.summed):
+        inner.append(loop._replace(extent=min(loop.extent, left)))
+        left = -(-left // loop.extent)
+    for lines, array in ((deep.rows, 1), (deep.columns, 2)):
+        run = 1
+        for loop in sorted((*inner, *lines), key=lambda each: abs(each[array])):
+            run *= loop.extent if abs(loop[array]) == run else 1
+        moved += iterations(lines) * max(1.0, _LEAST_RUN_BYTES / (run * dtype.itemsize))
+    memory_s = terms * moved * dtype.itemsize / (_THIN_MEMORY_SHARE * profile.memory_bytes_per_s)
+    arithmetic_s = terms * 2 ** sum(deep.bits) / _plain_rate(dtype, profile)
+    return profile.direct.latency_s + math.hypot(memory_s, arithmetic_s)
+
+
+def _plain_rate(dtype: DType, profile: Profile) -> float:
+    """Of a GPU's multiply-adds without tensor cores, on factors in shared memory."""
+    rate = profile.gemm["complex64" if dtype.kind == "c" else "float32"].rate
+    return rate * _THIN_ARITHMETIC_SHARE / (2 if dtype.char in "dDlLqQ" else 1)
 
 
 def _scatter(rows: Sequence[Loop], array: int, width: int, dtype: DType) -> float:

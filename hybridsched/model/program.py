@@ -11,6 +11,8 @@ from hybridsched.model.problems import Problem
 THIN_SIDE, THIN_ELEMENTS, THIN_COLUMNS_AT_ONCE = 64, 1024, 8
 """The limits of a thin step's small factor, as in kernels.cu."""
 _LEAST_THIN_ROWS = 2**15
+DEEP_SIDE, LEAST_DEEP_SPLITS = 64, 128
+"""The limit of a deep step's result, as in kernels.cu, and the parts that keep a GPU busy."""
 
 
 class Loop(NamedTuple):
@@ -159,12 +161,50 @@ def as_thin(direct: Direct) -> Thin | None:
     return None
 
 
+@dataclass(frozen=True)
+class Deep:
+    """A `Direct` step seen as a long sum into one small matrix, of a's rows and b's columns."""
+
+    rows: tuple[Loop, ...]
+    columns: tuple[Loop, ...]
+    summed: tuple[Loop, ...]
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """Of the rows and the columns, each padded to a power of two from 4."""
+        rows, columns = (
+            max((iterations(x) - 1).bit_length(), 2) for x in (self.rows, self.columns)
+        )
+        return rows, columns
+
+    def depth(self, dtype: DType) -> int:
+        """The terms that a block has in shared memory at once: a power of two."""
+        room = (2048 if dtype.itemsize > 8 else 4096) // sum(1 << each for each in self.bits)
+        return min(1 << (room.bit_length() - 1), 256)
+
+
+def as_deep(direct: Direct) -> Deep | None:
+    """If a GPU can read each operand once, with the whole result in each block's registers."""
+    if (
+        not direct.has_b
+        or direct.splits < LEAST_DEEP_SPLITS
+        or any(x.a and x.b for x in direct.kept)
+    ):
+        return None
+    rows, columns = [x for x in direct.kept if not x.b], [x for x in direct.kept if x.b]
+    if max(iterations(rows), iterations(columns)) > DEEP_SIDE or iterations(direct.kept) < 8:
+        return None
+    return Deep(tuple(rows), tuple(columns), direct.summed)
+
+
 def kernel_name(kernel: Kernel, on_gpu: bool) -> str:
     if isinstance(kernel, Gemm):
         shape = "x".join(str(loop.extent) for loop in (kernel.m, kernel.n, kernel.k))
         return f"{kernel.count} gemms {shape}" if kernel.batch else f"gemm {shape}"
     if isinstance(kernel, Permute):
         return "permute"
+    if on_gpu and as_deep(kernel):
+        return "deep"
     return "thin" if on_gpu and as_thin(kernel) else "direct"
 
 

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 from hybridsched.cost.operation import Demand, Graph, Operand
+from hybridsched.cost.predict import kernel_s
 from hybridsched.cost.profile import Device, Profile
 from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape, volume
-from hybridsched.model.program import THIN_ELEMENTS, Gemm
+from hybridsched.model.program import THIN_ELEMENTS, Direct, Gemm, as_deep
 from hybridsched.model.routine import Cut, Routine
 from hybridsched.planning.arena import aligned
 from hybridsched.planning.assembly import Drafted
 from hybridsched.planning.compiler import Compiler
 from hybridsched.planning.contraction import Contraction
-from hybridsched.planning.drafts import Tensor
+from hybridsched.planning.drafts import Draft, Tensor
 from hybridsched.planning.graphs import cut_graphs
 from hybridsched.planning.layouts import dense, outermost_first, runs
 from hybridsched.planning.lowering import Lowering
@@ -22,6 +23,7 @@ from hybridsched.planning.tapes import Tape
 
 _SMALL, _SHARED = 2**14, 2**17  # elements; from the second, threads gain by sharing a sum
 _TILE_SIDE, _BUSY_TILES = 64, 128
+_DEEP_SPLITS, _DEEP_ELEMENTS = 792, 132 * 2**13  # whole waves of a large card, and few parts
 _LEAST_SHRINKING = 2  # from a factor to the batch of partial sums
 
 
@@ -114,27 +116,43 @@ class _Lowering(Lowering):
         target: Tensor | None,
         summed_next: Set[int],
     ) -> Tensor:
-        """A small factor's derivative is a long sum. It may run as a batch that is added up."""
-        if not (outer := self._batched_labels(left, right, kept)):
+        """A small factor's derivative is a long sum. It may run in parts that are added up."""
+        sizes, lone = (
+            self._sizes,
+            {*left.labels}.symmetric_difference(right.labels).difference(kept),
+        )
+        smaller = min(volume(each.labels, sizes) for each in (left, right))
+        most = smaller // (_LEAST_SHRINKING * volume(kept, sizes))
+        is_plain = self._dtype in BLAS_DTYPES and left.layout and right.layout and not lone
+        if most < 2 or smaller <= _SMALL or not is_plain:
+            return super()._pair(left, right, kept, target, summed_next)
+        seconds, outer = self._batched_labels(left, right, kept, most)
+        splits = min(_DEEP_SPLITS, _DEEP_ELEMENTS // volume(kept, sizes), most)
+        parts = Tensor(kept, dense(kept, sizes), splits=splits)
+        deep = Draft(None, left, right, parts, self._step)
+        if self._on_gpu and isinstance(kernel := deep.kernel(sizes), Direct) and as_deep(kernel):
+            adding_s = self._profile.permute(
+                2 * splits * volume(kept, sizes) * self._dtype.itemsize
+            )
+            if kernel_s(kernel, self._dtype, self._profile) + adding_s < seconds:
+                result = target or Tensor(kept, None)
+                self._drafts += [deep, Draft(None, parts, None, result, self._step)]
+                return result
+        if not outer:
             return super()._pair(left, right, kept, target, summed_next)
         parts = super()._pair(left, right, (*outer, *kept), None, frozenset())
         return self._direct(parts, None, kept, target)
 
-    def _batched_labels(self, left: Tensor, right: Tensor, kept: tuple[int, ...]) -> list[int]:
+    def _batched_labels(
+        self, left: Tensor, right: Tensor, kept: tuple[int, ...], most: int
+    ) -> tuple[float, list[int]]:
         """Those that keep the sum from having one stride, and on the CPU enough for all threads."""
+        assert left.layout and right.layout
         sizes, profile = self._sizes, self._profile
-        smaller = min(volume(each.labels, sizes) for each in (left, right))
-        most = smaller // (_LEAST_SHRINKING * volume(kept, sizes))
-        if most < 2 or smaller <= _SMALL or not (left.layout and right.layout):
-            return []
-        if self._dtype not in BLAS_DTYPES or not {*left.labels}.symmetric_difference(
-            right.labels
-        ) <= {*kept}:
-            return []
         summed = outermost_first([x for x in left.labels if x not in kept], left.layout)
         run = max(runs(summed, [left.layout, right.layout], sizes), key=lambda x: volume(x, sizes))
         # BLAS shares out a product's result, so it leaves one this small to a single thread.
-        is_serial = volume(kept, sizes) <= _SMALL and smaller >= _SHARED
+        is_serial = volume(kept, sizes) <= _SMALL and volume(left.labels, sizes) >= _SHARED
         is_serial = is_serial and profile.threads > 1 and not self._on_gpu
         options, least = [], 2 * profile.threads if is_serial else 1
         for outer, inner in (([], summed), ([x for x in summed if x not in run], run)):
@@ -145,7 +163,7 @@ class _Lowering(Lowering):
                 if form and outer and self._on_gpu:
                     seconds *= _idle_loss(form.gemm)
                 options.append((seconds + self._copy_s([*outer, *kept]) * bool(outer), outer))
-        return min(options, default=(0.0, []))[1]
+        return min(options, default=(math.inf, []))
 
 
 def _idle_loss(gemm: Gemm) -> float:

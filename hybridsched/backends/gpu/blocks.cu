@@ -160,7 +160,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void run(ARGUMENTS) {
 
 #elif KERNEL == DOT
 
-// Long sums into a few elements. The threads share out the depth, and each keeps all the sums.
+// Long sums into a few elements. Each warp takes a stretch of the depth, so that it waits for the
+// views of its own terms only, and each thread keeps all the sums.
 constexpr int WARPS = THREADS / 32;
 
 __device__ inline REAL warp_sum(REAL value) {
@@ -190,18 +191,18 @@ __device__ inline void sum_depth(const Job& job, const int* table, Value* const*
       x[i] = job.buffer(buffers, 0) + a.origin(job.number) + a.outer(min(i, job.m - 1));
       y[i] = job.buffer(buffers, 1) + b.origin(job.number) + b.outer(min(i, job.n - 1));
     }
-    for (int k = threadIdx.x; k < count; k += AT_ONCE * THREADS) {
+    for (int k = threadIdx.x % 32; k < count; k += AT_ONCE * 32) {
       unsigned in_a[AT_ONCE], in_b[AT_ONCE];
       int at_a[AT_ONCE], at_b[AT_ONCE];
       Value left[AT_ONCE][SIDE], right[AT_ONCE][SIDE];
 #pragma unroll
-      for (int u = 0; u < AT_ONCE; u++) in_a[u] = in_b[u] = first + min(k + u * THREADS, count - 1);
+      for (int u = 0; u < AT_ONCE; u++) in_a[u] = in_b[u] = first + min(k + u * 32, count - 1);
       a.inner(in_a, at_a), b.inner(in_b, at_b);
 #pragma unroll
       for (int u = 0; u < AT_ONCE; u++)
 #pragma unroll
         for (int i = 0; i < SIDE; i++) {
-          const bool is_live = k + u * THREADS < count;
+          const bool is_live = k + u * 32 < count;
           left[u][i] = is_live && i < job.m ? load_global(x[i] + at_a[u]) : Value{};
           right[u][i] = is_live && i < job.n ? load_global(y[i] + at_b[u]) : Value{};
         }
@@ -230,9 +231,10 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void run(ARGUM
   Job job(table, tiles);
   const Part part(job, split);
   const Share columns(job.number, job.n, DOT_SIDE), rows(job.number, job.m, DOT_SIDE);
-  const int first = part.number * split, at = threadIdx.x;
-  if (job.m * job.n == 1) sum_depth<1, 8>(job, table, buffers, first, part.depth, totals);
-  else sum_depth<DOT_SIDE, 2 - COMPLEX>(job, table, buffers, first, part.depth, totals);
+  const int at = threadIdx.x, stretch = (part.depth - 1) / WARPS + 1, before = at / 32 * stretch;
+  const int first = part.number * split + before, depth = min(stretch, part.depth - before);
+  if (job.m * job.n == 1) sum_depth<1, 8>(job, table, buffers, first, depth, totals);
+  else sum_depth<DOT_SIDE, 2 - COMPLEX>(job, table, buffers, first, depth, totals);
   __syncthreads();
 
   const View out(job.view);

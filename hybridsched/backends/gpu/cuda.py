@@ -134,7 +134,7 @@ class Card:
 
     def _compile(self, dtype: DType) -> dict[str, Any]:
         module = cupy.RawModule(code=tables.render(dtype), options=("--std=c++17",))
-        return {name: module.get_function(name) for name in ("direct", "permute", "thin")}
+        return {name: module.get_function(name) for name in ("direct", "permute", "thin", "deep")}
 
 
 class _Current:

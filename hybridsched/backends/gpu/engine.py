@@ -204,10 +204,10 @@ class LoadedRoutine:
                     workspace: Any = card.allocate(nbytes) if nbytes else None
                     only.launch([*pointers, workspace.ptr if nbytes else 0], self.routine.adds)
                     self._sole = only.sole_fork
+                if on_piece:  # while the GPU works, as between pieces
+                    on_piece()
             finally:
                 card.compute.stream.synchronize()
-        if on_piece:
-            on_piece()
 
 
 class _Pipeline:

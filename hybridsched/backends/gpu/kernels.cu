@@ -239,6 +239,103 @@ thin(const i64* __restrict__ table, i64 index, int accumulate) {
         thin_rows<MOST_COLUMNS>(table, job, factor, term_a, column_c, accumulate);
 }
 
+const int DEEP_SIDE = 64, DEEP_DEPTH = 256, DEEP_ELEMENTS = sizeof(Sum) > 8 ? 2048 : 4096;
+
+struct Deep {
+    Address a, b, c;
+    i64 terms, terms_per_split, loops, rows, columns;
+    i64 row_bits, column_bits, depth_bits;  // a sheet's sides, which are powers of two
+    i64 a_terms_fast, b_terms_fast;         // whether neighbours in memory are different terms
+    // followed by the loops over terms, then the offsets of each row in a, of each column in b,
+    // of each row in c and of each column in c
+};
+
+// A long sum into a small matrix, on any strides. A block reads its share of the terms once, in
+// sheets. Groups of its threads take a sheet's terms in turn, each thread with 4 by 4 sums.
+extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Sum) > 8 ? 2 : 3)
+deep(const i64* __restrict__ table, i64 index) {
+    __shared__ Sum sheet[DEEP_ELEMENTS + DEEP_DEPTH];
+    __shared__ i64 term_at[2][DEEP_DEPTH], line_at[2 * DEEP_SIDE];
+
+    const Deep& job = *(const Deep*)(table + index);
+    const Loop* loops = (const Loop*)(&job + 1);
+    const i64* lists = (const i64*)(loops + job.loops);
+    const int thread = threadIdx.x, rows = job.rows, columns = job.columns;
+    const int row_bits = job.row_bits, column_bits = job.column_bits, depth_bits = job.depth_bits;
+    const int high = 1 << row_bits, wide = 1 << column_bits, depth = 1 << depth_bits;
+    const int pitch = high + wide + 1;
+    const bool a_terms_fast = job.a_terms_fast, b_terms_fast = job.b_terms_fast;
+    // Lines past the last repeat it, and their sums are dropped.
+    if (thread < high) line_at[thread] = lists[min(thread, rows - 1)];
+    if (thread < wide) line_at[high + thread] = lists[rows + min(thread, columns - 1)];
+
+    const int group_bits = row_bits + column_bits - 4, groups = THREADS >> group_bits;
+    const int member = thread & ((1 << group_bits) - 1), group = thread >> group_bits;
+    const int row = member >> (column_bits - 2), column = member & (wide / 4 - 1);
+    const Value* __restrict__ a = job.a.in(table);
+    const Value* __restrict__ b = job.b.in(table);
+    const i64 begin = blockIdx.x * job.terms_per_split;
+    const i64 end = min(begin + job.terms_per_split, job.terms);
+    const int in_a = depth << row_bits, in_both = in_a + (depth << column_bits);
+    Sum sums[4][4] = {};
+    for (i64 first = begin; first < end; first += depth) {
+        const int count = min((i64)depth, end - first);
+        if (thread < depth) {
+            const Offsets at = locate(first + min(thread, count - 1), loops, job.loops);
+            term_at[0][thread] = at.a;
+            term_at[1][thread] = at.b;
+        }
+        __syncthreads();
+        for (int start = thread; start < in_both; start += 8 * THREADS) {
+            Value values[8];
+            int places[8];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                const int element = min(start + i * THREADS, in_both - 1);
+                const bool is_b = element >= in_a, terms_fast = is_b ? b_terms_fast : a_terms_fast;
+                const int own = is_b ? element - in_a : element, bits = is_b ? column_bits : row_bits;
+                const int term = terms_fast ? own & (depth - 1) : own >> bits;
+                const int line = (terms_fast ? own >> depth_bits : own & ((1 << bits) - 1)) + is_b * high;
+                values[i] = (is_b ? b : a)[term_at[is_b][term] + line_at[line]];
+                places[i] = term * pitch + line;
+            }
+#pragma unroll
+            for (int i = 0; i < 8; ++i)
+                if (start + i * THREADS < in_both) sheet[places[i]] = (Sum)values[i];
+        }
+        __syncthreads();
+        for (int term = group; term < count; term += groups) {
+            const Sum* lines = sheet + term * pitch;
+            Sum right[4];
+#pragma unroll
+            for (int j = 0; j < 4; ++j) right[j] = lines[high + column + j * (wide / 4)];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const Sum left = lines[row + i * (high / 4)];
+#pragma unroll
+                for (int j = 0; j < 4; ++j) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
+            }
+        }
+    }
+
+    Value* c = job.c.in(table) + (i64)blockIdx.x * rows * columns;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        __syncthreads();
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sheet[j * THREADS + thread] = sums[i][j];
+        __syncthreads();
+        for (int j = group; j < 4; j += groups) {
+            Sum total = {};
+            for (int each = member; each < THREADS; each += 1 << group_bits)
+                total = total + sheet[j * THREADS + each];
+            const int y = row + i * (high / 4), x = column + j * (wide / 4);
+            if (y < rows && x < columns)
+                c[lists[rows + columns + y] + lists[2 * rows + columns + x]] = (Value)total;
+        }
+    }
+}
+
 struct TileLoop {
     i64 divisor, count, extent, last_start, a, c;
 };

@@ -17,6 +17,7 @@ from hybridsched.model.program import (
     Launches,
     Permute,
     Program,
+    as_deep,
     as_thin,
 )
 
@@ -119,6 +120,8 @@ class LoadedProgram:
                 steps.append(self._kernel(table.add_permute(first, blocks)))
             elif len(launch) == 1 and (thin := as_thin(first.kernel)):
                 steps.append(self._kernel(table.add_thin(first, thin, 4 * blocks)))
+            elif len(launch) == 1 and (deep := as_deep(first.kernel)):
+                steps.append(self._kernel(table.add_deep(first, deep, self._dtype)))
             else:
                 steps.append(self._kernel(table.add_direct(launch)))
         return steps

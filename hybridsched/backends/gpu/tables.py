@@ -10,7 +10,7 @@ import numpy as np
 from hybridsched.backends.tiles import tile
 from hybridsched.model.dtypes import DType
 from hybridsched.model.network import dense_strides
-from hybridsched.model.program import Direct, Instruction, Loop, Thin, iterations
+from hybridsched.model.program import Deep, Direct, Instruction, Loop, Thin, iterations
 
 THREADS = 256
 _TILE_ELEMENTS = 4 * THREADS
@@ -35,7 +35,7 @@ def render(dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Literal["direct", "permute", "thin"]
+    kernel: Literal["direct", "permute", "thin", "deep"]
     blocks: int
     index: int
     shared: bool = False
@@ -82,6 +82,25 @@ class Table:
         ):
             self.words += _offsets(loops, array)
         return Launch("thin", min(-(-rows // THREADS), most_blocks), index)
+
+    def add_deep(self, instruction: Instruction, deep: Deep, dtype: DType) -> Launch:
+        assert instruction.b is not None and isinstance(instruction.kernel, Direct)
+        index, splits = len(self.words), instruction.kernel.splits
+        terms, depth = iterations(deep.summed), deep.depth(dtype)
+        self.words += [*instruction.a, *instruction.b, *instruction.c, terms]
+        self.words += [-(-terms // (splits * depth)) * depth, len(deep.summed)]
+        self.words += [iterations(deep.rows), iterations(deep.columns), *deep.bits]
+        self.words.append(depth.bit_length() - 1)
+        for lines, array in ((deep.rows, 1), (deep.columns, 2)):
+            self.words.append(all(abs(deep.summed[-1][array]) < abs(x[array]) for x in lines))
+        self.words += [word for loop in reversed(deep.summed) for word in loop]
+        rows, columns = (  # with the nearest neighbours in their operand innermost
+            sorted(lines, key=lambda loop: -abs(loop.a) - abs(loop.b))
+            for lines in (deep.rows, deep.columns)
+        )
+        for loops, array in ((rows, 1), (columns, 2), (rows, 3), (columns, 3)):
+            self.words += _offsets(loops, array)
+        return Launch("deep", splits, index)
 
     def add_permute(self, instruction: Instruction, most_blocks: int) -> Launch:
         assert hasattr(instruction.kernel, "kept")

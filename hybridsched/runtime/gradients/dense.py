@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hybridsched.cost.operation import HOST
 from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType, compute_dtype
 from hybridsched.model.network import Expression, Network, Shape
@@ -22,6 +23,8 @@ from hybridsched.runtime.blocks import flat
 from hybridsched.runtime.call import Call
 from hybridsched.runtime.calls import bind, contract_with
 from hybridsched.runtime.gradients.stepwise import Steps, spread_for
+from hybridsched.runtime.machine import this_machine
+from hybridsched.runtime.placement import result_home
 from hybridsched.runtime.report import Report, make_report
 from hybridsched.runtime.request import Options
 from hybridsched.runtime.segments import part_for
@@ -103,6 +106,7 @@ class Taped:
         }
         self.is_whole = not self._spreads
         """Whether the gradients are parts of one array."""
+        self._home: Any = result_home(arrays, None)
         self._bindings: dict[Shape, tuple[Reversal, Binding]] = {}
         first = next(pieces(cuts))
         work, self._binding = self._bound(lengths(first), self._parts(arrays, first))
@@ -123,8 +127,15 @@ class Taped:
         return min(count_pieces(self._cuts), 1e250) * (piece_s + _PIECE_OPERAND_S * len(self._axes))
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        whole = self._summed(arrays) if self._cuts else flat.bare(self._binding(arrays, None))
-        made = flat.views(_conjugated(whole), self._places)
+        made: list[Any] = []
+        if self._cuts:
+            whole = self._summed(arrays)
+        elif (whole := self._new_output()) is None:
+            whole = flat.bare(self._binding(arrays, None))
+        else:  # hundreds of CuPy's views take as long as the kernels, so they are made meanwhile
+            self._binding(arrays, whole, lambda _: made.extend(flat.views(whole, self._places)))
+        made = made[: len(self._places)] or flat.views(whole, self._places)
+        _conjugated(whole)
         for number, spread in self._spreads.items():
             made[number] = flat.bare(
                 spread.apply(contract_with, made[number], self._call, self._dtype)
@@ -134,6 +145,12 @@ class Taped:
     def reports(self) -> list[tuple[Report, int]]:
         report = make_report(self._call.expression, self._dtype, *self._binding.last_run())
         return [(report, count_pieces(self._cuts))]
+
+    def _new_output(self) -> Any:
+        """None unless the gradients are the caller's CuPy arrays."""
+        if self._cuts or self._home in (None, HOST):
+            return None
+        return this_machine().gpu(self._home).empty_for_caller(self._work.shape, self._work.dtype)
 
     def _summed(self, arrays: Sequence[Any]) -> Any:
         tape, cuts, total, totals = self._tape, self._cuts, None, []
@@ -175,7 +192,9 @@ class Taped:
         network = Network(tape.terms[: tape.leaves], work.tree.output, work.sizes)
         shapes = tuple([each.shape for each in arrays])
         expression = Expression(network, call.expression.names, shapes, self._axes)
-        binding = Binding(work, expression, work.dtype, arrays, None, options, exact=False)
+        binding = Binding(
+            work, expression, work.dtype, arrays, self._new_output(), options, exact=False
+        )
         return self._bindings.setdefault(extents, (work, binding))
 
 
