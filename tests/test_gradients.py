@@ -11,6 +11,7 @@ from references import assert_close, circuit, random
 from strategies import blas_cases, small_cases
 
 import hybridsched as hs
+from hybridsched.runtime.gradients import blocks
 
 RING = "ab,bc,cd,de,ea->"
 
@@ -242,9 +243,11 @@ def test_block_networks(device, one_thread, case, is_resident):
     check_slopes(case.equation, case.dense, cotangent, gradients, masks)
 
 
-@pytest.mark.parametrize("limit", [None, "2MiB"])
-def test_a_hamiltonian_product_in_blocks(device, limit):
-    tensors = hamiltonian([30, 60, 50, 20])
+@pytest.mark.parametrize(("limit", "is_resident"), [(None, False), (None, True), ("2MiB", False)])
+def test_a_hamiltonian_product_in_blocks(device, monkeypatch, limit, is_resident):
+    monkeypatch.setitem(blocks._WAVE_S, device, 0.0)  # or so short a product would have one wave
+    tensors = hamiltonian([30, 60, 50, 20], complex if device == "gpu" else float)
+    tensors = [*map(hs.put, tensors)] if is_resident else tensors
     plan = hs.plan(HEFF, *tensors, device=device, memory_limit=limit)
     result = plan(*tensors)
     for _ in range(3):

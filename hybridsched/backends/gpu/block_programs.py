@@ -75,6 +75,12 @@ class GpuBlockProgram:
         if on_piece:
             on_piece()
 
+    def queue(self, addresses: list[int]) -> Any:
+        """Launch one without rooms, within `GpuEngine.computing`. Keep what it gives until then."""
+        workspace = self._card.allocate(self._workspace_bytes) if self._workspace_bytes else None
+        self._launch(addresses, workspace)
+        return workspace
+
     def _run_through_rooms(self, arrays: Sequence[Any], workspace: Any) -> None:
         rooms, transfers = self._rooms, self._engine.transfers
         stream, output = self._card.compute.stream, len(arrays) - 1

@@ -77,9 +77,9 @@ class Adjoint:
             self._way = quickest_way(call, [*operands, cotangent], dtype, wanted)
             self._home = placement.result_home([*operands, cotangent], None)
         else:
-            from hybridsched.runtime.gradients.blocks import Waves
+            from hybridsched.runtime.gradients.blocks import InBlocks
 
-            self._way = Waves(call, dtype, wanted)
+            self._way = InBlocks(call, dtype, wanted)
         self._dtypes = [_own_dtype(operands[i], dtype) for i in wanted]
         self._is_plain = dtype != np.float16 and all(
             operands[i].shape and each == dtype for i, each in zip(wanted, self._dtypes)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from hybridsched.runtime.blocks.call import BatchCall, BlockCall
 from hybridsched.runtime.blocks.copying import load_moves
 from hybridsched.runtime.blocks.uncharged import uncharged
 from hybridsched.runtime.gradients.stepwise import spread_for
+from hybridsched.runtime.gradients.waves import Queued, Wave
 from hybridsched.runtime.report import Report, graph_report
 from hybridsched.runtime.request import Options
 from hybridsched.runtime.segments import subscripts_of
@@ -35,16 +36,7 @@ _WAVE_S = {"cpu": 3e-5, "gpu": 6e-5}  # Python, and on a GPU the wait for the la
 _FEW_OPERANDS = 7  # for which the best path is found at once
 
 
-class _Wave(NamedTuple):
-    call: BatchCall
-    sources: list[Any]
-    """The keys of its operands among the buffers."""
-    results: list[Any]
-    places: list[tuple[int, int, tuple[int]]]
-    """Each result's start, end and shape."""
-
-
-class Waves:
+class InBlocks:
     """Gives a block tensor's gradient on its blocks, and a dense operand's as an array."""
 
     def __init__(self, call: BlockCall, dtype: DType, wanted: Sequence[int]) -> None:
@@ -66,7 +58,10 @@ class Waves:
                 and repeated_s < (len(self._stages) - 1) * _WAVE_S[kind]
             ):
                 self._stages = self._staged(())
-        self._waves: list[_Wave] = []
+        self._waves: list[Wave] = []
+        self._queued: Queued | None = None
+        self._is_apart = False
+        """Whether each gradient has a wave of its own, for want of memory."""
         self._needed: dict[int, Ints] = {}
         self._narrowings: dict[tuple[int, str], Any] = {}
         self.held_bytes = 0
@@ -83,7 +78,7 @@ class Waves:
             made = self._run(buffers, is_resident)
         except MemoryLimitError:
             self._stages = [[each] for each in self._staged(())[0]]
-            self._waves, self.held_bytes = [], 0
+            self._waves, self.held_bytes, self._queued, self._is_apart = [], 0, None, True
             made = self._run(buffers, is_resident)
         return [
             self._gradient(given[i], i, ("result", node), made["result", node])
@@ -91,7 +86,8 @@ class Waves:
         ]
 
     def reports(self) -> list[tuple[Report, int]]:
-        runs = (wave.call.binding.last_run() for wave in self._waves)
+        bindings = [wave.call.binding for wave in self._waves]
+        runs = ((x.schedule, {}, None) if self._queued else x.last_run() for x in bindings)
         return [(graph_report(1, (), self._dtype, *each), 1) for each in runs]
 
     def _needed_blocks(self, given: Sequence[Any]) -> dict[int, Ints]:
@@ -115,19 +111,32 @@ class Waves:
 
     def _run(self, leaves: Sequence[Any], is_resident: bool) -> dict[Any, Any]:
         buffers: dict[Any, Any] = dict(enumerate(leaves))
+
+        def keep(wave: Wave, whole: Any, is_last: bool) -> None:
+            if is_last:
+                whole = flat.conjugate(whole if is_resident else on_host(whole))
+            parts = flat.views(flat.array_in(whole, home := flat.home_of([whole])), wave.places)
+            stays = isinstance(whole, Resident)
+            buffers.update(
+                zip(wave.results, [Resident(home, x) for x in parts] if stays else parts)
+            )
+
+        if self._queued:
+            keep(self._waves[-1], Resident(self._queued.gpu, self._queued(leaves)), True)
+            return buffers
+        is_first = not self._waves
         for number, stage in enumerate(self._stages):
             if number == len(self._waves):
                 self._waves.append(self._wave(stage, buffers))
-            call, sources, keys, places = self._waves[number]
-            whole = call.binding([buffers.get(x, self._constants.get(x)) for x in sources], None)
-            if stage[0].node in self._tape.results:
-                whole = flat.conjugate(whole if is_resident else on_host(whole))
-            parts = flat.views(flat.array_in(whole, home := flat.home_of([whole])), places)
-            stays = isinstance(whole, Resident)
-            buffers.update(zip(keys, [Resident(home, each) for each in parts] if stays else parts))
+            wave = self._waves[number]
+            operands = [buffers.get(x, self._constants.get(x)) for x in wave.sources]
+            keep(wave, wave.call.binding(operands, None), stage[0].node in self._tape.results)
+        is_plain = not (self._options.memory_limit or self._is_apart or self._constants)
+        if is_first and is_plain and len(self._waves) > 1:
+            self._queued = Queued.of(self._waves)
         return buffers
 
-    def _wave(self, stage: Sequence[Segment], buffers: dict[Any, Any]) -> _Wave:
+    def _wave(self, stage: Sequence[Segment], buffers: dict[Any, Any]) -> Wave:
         expression, tape, options = self._network.expression, self._tape, self._options
         requests, sources, keys = [], list[Any](), list[Any]()
         for part in stage:
@@ -156,7 +165,7 @@ class Waves:
         sizes = [each.size for each in call.batch._results]
         self._structures.update(zip(keys, call.batch._results))
         bounds = itertools.pairwise(itertools.accumulate([0, *sizes]))
-        return _Wave(call, sources, keys, [(start, end, (end - start,)) for start, end in bounds])
+        return Wave(call, sources, keys, [(start, end, (end - start,)) for start, end in bounds])
 
     def _constant(self, label: int, axes: int) -> Any:
         """The key of a leg's ones, or of its identity matrix."""
