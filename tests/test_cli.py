@@ -39,6 +39,10 @@ def test_a_malformed_file_of_settings_is_named(tmp_path):
     assert str(file) in done.stderr and "line 2" in done.stderr
 
 
+def test_the_version():
+    assert command("--version").stdout == f"hybridsched {hs.__version__}\n"
+
+
 def test_the_example_gives_kaufmans_value():
     done = command("run", EXAMPLE)
     exact = yaml.safe_load(EXAMPLE.read_text())["exact_partition_function"]

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from hybridsched import __version__
 from hybridsched.cli import jobs, machines, output, results, service
 from hybridsched.cli.lattice.command import lattice
 from hybridsched.cli.mps.commands import dmrg, tebd
@@ -23,10 +24,28 @@ from hybridsched.storage.files import reading
 app = typer.Typer(
     help="Contract tensor networks on whichever of CPU and GPU finishes first.",
     add_completion=False,
+    context_settings={"max_content_width": 120},  # or the commands' summaries are cut short
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"hybridsched {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show it and exit."),
+    ] = False,
+) -> None:
+    pass
+
 
 app.command()(run)
 app.command()(plan)
