@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import runpy
@@ -21,9 +22,11 @@ runpy.run_path(str(STARTUP / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
 
 # Long files start first, so that no process ends alone. The very first has Numba compile the
-# block kernels while the next ones need none; the others then find them on disk.
+# block kernels while the next ones need none; the others then find them on disk. Likewise
+# the kernels of triples and of batches are compiled once, and not by two workers at a time.
 FIRST = "block_contract service_faults dashboard deploy service_order cluster service_state"
 FIRST += " block_kernels service lattice_solvers lattice_cuda_on_host dmrg cli contract"
+FIRST += " triples batched_solves torch_and_jax backends_of_others gradients"
 
 settings.register_profile(
     "seeded",
@@ -49,6 +52,11 @@ def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         ranks = {f"test_{name}": rank for rank, name in enumerate(FIRST.split())}
         items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
+def pytest_collection_finish():
+    """Modules and tests live to the end, so no later collection of garbage needs to visit them."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

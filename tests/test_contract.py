@@ -205,7 +205,7 @@ def test_plan_from_shapes():
         plan(a, b.T, c)
 
 
-@pytest.mark.parametrize("optimize", ["auto", "greedy", "optimal", False, [(1, 3), (0, 1, 2, 3)]])
+@pytest.mark.parametrize("optimize", ["auto", "greedy", "optimal", False, [(1, 4), (0, 1, 2, 3)]])
 def test_paths_mean_what_they_do_in_opt_einsum(optimize):
     (equation, *operands), result = hamiltonian_product()
     plan = hs.plan(equation, *operands, optimize=optimize, device="cpu")

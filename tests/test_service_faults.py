@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -26,6 +27,7 @@ from benchmarks import faults
 from benchmarks.served import clique
 from hybridsched.backends.host_memory import Lease
 
+STARTUP = Path(__file__).parent / "startup" / "sitecustomize.py"
 ONE_CPU = "--cpu-workers", "1", "--gpus", "0"
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -46,7 +48,7 @@ SHORT_TASKS = f"from hybridsched.planning import graphs; graphs.LONGEST_TASK_S =
 
 def customise(folder, monkeypatch, code):
     """Have the processes that start from now on run this first."""
-    (folder / "sitecustomize.py").write_text(code)
+    (folder / "sitecustomize.py").write_text(STARTUP.read_text() + code)
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
@@ -284,7 +286,8 @@ def test_a_client_gives_up_on_a_service_that_stays_away(tmp_path):
         with pytest.raises(hs.ClusterError, match="no service answers"):
             hs.connect(service.url, timeout=0.2)
         service.start(waits=False)
-        assert service.connect().jobs()[0].id == job.id  # though it did not listen yet
+        with hs.connect(service.url, timeout=60) as early:  # it does not listen yet
+            assert early.jobs()[0].id == job.id
 
 
 def lose_context():

@@ -5,5 +5,5 @@ import gc
 
 # Collecting takes a tenth of the time of importing Dask or compiling with Numba, and as much
 # again at the exit.
-gc.set_threshold(20_000)
+gc.set_threshold(50_000)
 atexit.register(gc.freeze)
