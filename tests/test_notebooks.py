@@ -112,7 +112,7 @@ def test_labels_stay_text():
 
 
 def test_nothing_to_compute():
-    assert "float64[3, 3]" in text(hs.plan("ab,bc->ac", (3, 0), (0, 3)).report())
+    assert "float64[3, 3]" in text(hs.plan("ab,bc->ac", (3, 0), (0, 3)))
     assert "0 events" in text(hs.Timeline(()))
 
 

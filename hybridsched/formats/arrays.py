@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import psutil
 from numpy.lib import format as npy
 
 from hybridsched.errors import InputError, LimitError
@@ -14,6 +13,7 @@ from hybridsched.formats.allowance import Allowance
 from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Shape
 from hybridsched.model.units import MIB, format_bytes
+from hybridsched.runtime.hardware import host_memory
 from hybridsched.storage import matlab_files
 from hybridsched.storage.files import file_bytes
 from hybridsched.storage.numpy_files import open_npz, read_header
@@ -76,7 +76,7 @@ def _check_header(stream: IO[bytes], size: int, expected: Shape | None = None) -
 
 
 def _check_memory(size: int) -> None:
-    if size > (free := psutil.virtual_memory().available):
+    if size > (free := host_memory()[1]):
         raise InputError(
             f"needs {format_bytes(size)} of memory but {format_bytes(free)} is available; "
             "a .npy file in native byte order is memory-mapped instead"
