@@ -89,6 +89,12 @@ def test_slices_of_unlike_sizes_add_up_within_a_budget(device, output):
     assert peak <= limit
 
 
+def test_a_scalar_adds_up_slices_that_grow():
+    operands = [np.diag(100.0 ** np.arange(8)), *[np.ones((8, 8))] * 3]
+    found = hs.contract("ab,bc,cd,da", *operands, memory_limit=600, strip_exponent=True)
+    assert found == (pytest.approx(6.4 * 1.01010101010101), 15)
+
+
 def test_the_mantissa_is_of_the_kind_that_the_result_would_be(device):
     a = random(5, 5) * 1e200
     kinds = [(hs.put(a, device), hs.Resident)]

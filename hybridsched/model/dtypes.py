@@ -14,7 +14,8 @@ BLAS_DTYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64
 
 def numeric_dtype(dtype: Any, owner: str) -> DType:
     try:
-        result = np.dtype(dtype)
+        is_torch = type(dtype).__module__ == "torch"
+        result = np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype)
     except (TypeError, ValueError):
         raise InputTypeError(f"{owner}: {dtype!r} is not a dtype") from None
     if result.kind not in "biufc":

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybridsched.model.dtypes import DType, compute_dtype, result_dtype
+from hybridsched.model.dtypes import DType, compute_dtype, numeric_dtype, result_dtype
 from hybridsched.model.network import Expression, Shape, build_expression, volume
 from hybridsched.model.routine import Cut, lengths, pieces, resized
 from hybridsched.model.subscripts import Subscripts
@@ -84,6 +84,10 @@ def contract_scaled(
     return Scaled(exported(mantissa, library) if library else mantissa, exponent)
 
 
+def is_zero(array: Any) -> bool:
+    return bool(_largest(array) == 0)
+
+
 def _of_blocks(
     subscripts: str | Subscripts,
     operands: Sequence[Any],
@@ -139,7 +143,7 @@ def _summed(
             if bits > -math.inf:
                 if shift is None or own > shift:
                     total, shift = _shifted(total, 0 if shift is None else shift - own), own
-                view = part_for(total, network.output, cuts, piece)
+                view = part_for(total := flat.bare(total), network.output, cuts, piece)
                 view += _shifted(term, own - shift)
     return _normalised(total, shift or 0)
 
@@ -254,7 +258,7 @@ def _largest(array: Any, is_exact: bool = False) -> Any:
 
 def _limits_of(array: Any) -> Any:
     """None for integers and half precision, which no product of two takes out of range."""
-    dtype = np.dtype(str(array.dtype).removeprefix("torch."))
+    dtype = numeric_dtype(array.dtype, "an operand")
     return np.finfo(dtype) if dtype.kind in "fc" and dtype.itemsize > 2 else None
 
 
