@@ -113,6 +113,27 @@ def test_conjugated_views_other_functions_and_refusals(torch, place):
         hs.contract("ab->ba", t, out=torch.empty_like(t))
 
 
+def test_a_dtype_of_pytorch_and_an_out_that_autograd_had_saved(torch):
+    x, saved = torch.ones(3, requires_grad=True), torch.ones(3)
+    found = hs.einsum("a,a", saved, saved, dtype=torch.float64)
+    assert (found.dtype, found.item()) == (torch.float64, 3)
+    loss = x @ saved
+    hs.contract("ab->a", torch.ones(3, 2), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with pytest.raises(hs.InputError, match="expanded view"):
+        hs.contract("a->a", saved, out=torch.zeros(1).expand(3))
+
+
+def test_a_tangent_is_refused_and_not_dropped(torch, monkeypatch):
+    monkeypatch.setenv("PYTORCH_JIT", "0")  # or the first dual tensor takes seconds
+    with torch.autograd.forward_ad.dual_level():
+        x = torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3))
+        assert hs.contract("a->", torch.ones(3)) == 3
+        with pytest.raises(hs.InputError, match="operand 0 has a tangent"):
+            hs.contract("a->", x)
+
+
 @pytest.mark.parametrize("dtypes", ["dddd", "DDDD", "dDdD"])
 @pytest.mark.parametrize(
     ("equation", "shapes"),

@@ -57,10 +57,10 @@ def _steady(call: Call, arrays: Sequence[Any]) -> Call:
     """Short work keeps to one kind of device: `gradcheck` wants the same bits from every pass."""
     if call.options.device != "auto" or not call.rivals or call.rivals[0].predicted_s > _SHORT_S:
         return call
-    if "steady" not in call.adjoints:
+    if (steady := call.adjoints.get("steady")) is None:
         options = replace(call.options, device=call.rivals[0].routes[0].device.kind)
-        call.adjoints["steady"] = Call(call.expression, arrays, None, options, call.tree)
-    return call.adjoints["steady"]
+        steady = call.adjoints["steady"] = Call(call.expression, arrays, None, options, call.tree)
+    return steady
 
 
 def _tracked(

@@ -8,7 +8,13 @@ from hybridsched.errors import InputError
 from hybridsched.model.subscripts import Subscripts
 from hybridsched.runtime.binding import Progress
 from hybridsched.runtime.calls import Bind, bind
-from hybridsched.runtime.foreign.dlpack import exported, first_library, imported, is_tracked
+from hybridsched.runtime.foreign.dlpack import (
+    exported,
+    first_library,
+    imported,
+    is_tracked,
+    mark_written,
+)
 from hybridsched.runtime.request import Options
 
 
@@ -32,6 +38,14 @@ def run_any(bound: Bind, values: Sequence[Any], out: Any, progress: Progress = N
     if getattr(out, "is_conj", bool)():
         raise InputError("out is a conjugated view; use resolve_conj()")
     (target,) = imported([out], "out")
+    if (
+        target is not out
+        and target.size
+        and (0, True) in zip(target.strides, [n > 1 for n in target.shape])
+    ):
+        raise InputError("out is an expanded view, whose elements share memory; use clone()")
     call, arrays = bound(imported(values) if library else values, target)
     result = call(arrays, target, progress)
+    if target is not out:
+        mark_written(out)
     return out if out is not None else exported(result, library) if library else result

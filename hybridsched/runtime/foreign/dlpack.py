@@ -37,6 +37,12 @@ def is_tracked(values: Sequence[Any]) -> bool:
     )
 
 
+def mark_written(tensor: Any) -> None:
+    """So that PyTorch refuses a backward pass that needed its earlier values."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 def detached(values: Sequence[Any]) -> list[Any]:
     return [x.detach() if getattr(x, "requires_grad", False) else x for x in values]
 
@@ -84,6 +90,9 @@ def _of_torch(tensor: Any, gpus: set[int]) -> Any:
                 "passes on; detach it"
             )
         tensor = tensor.detach()
+    duals = torch.autograd.forward_ad
+    if getattr(duals, "_current_level", 0) >= 0 and duals.unpack_dual(tensor).tangent is not None:
+        raise InputError("has a tangent, but forward mode is not supported; use backward()")
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     if tensor.is_cpu:
