@@ -164,6 +164,8 @@ def plan(
 
     Lazy arrays, alone or as operands, give a `GraphPlan`, and may have `compute`'s `host_limit`.
     """
+    if quimb_networks.is_network(arguments):  # whose exponent matters only to a run
+        arguments = (*quimb_networks.interleaved(arguments),)
     plain, optimize = plain_arguments(arguments, optimize, are_shapes=True)
     options = parse_options(dtype, optimize, device, memory_limit)
     if roots := roots_of(plain, options):
@@ -211,6 +213,10 @@ class Plan:
             call, arrays = self._bind(operands, None)
             return call(arrays, None, progress)
         if quimb_networks.is_network(operands):
+            quimb_networks.check_joined_as(operands[0], self._call.expression.axes)
+            if strip_exponent:
+                arrays, log10 = operands[0].arrays, float(operands[0].exponent)
+                return contract_other(*self._request(arrays), out, True, log10)
             operands = (*quimb_networks.scaled_arrays(operands[0]),)
         if strip_exponent or Lazy in map(type, operands):
             return contract_other(*self._request(operands), out, strip_exponent)
@@ -227,6 +233,8 @@ class Plan:
         """
         from hybridsched.runtime import gradients
 
+        if quimb_networks.is_network(operands):
+            raise InputError("vjp takes a network's arrays, not the network: give *network.arrays")
         if len(operands) != (count := len(self._call.expression.shapes)):
             raise InputError(
                 f"vjp takes a cotangent and then the plan's {count} operands, not {len(operands)}"
@@ -243,8 +251,8 @@ class Plan:
         call, arrays = self._bind(values[:-1], None)
         weights = as_operand(values[-1], "the cotangent")
         given = () if isinstance(call, Call) else as_operands(values[:-1])
-        self._adjoint = gradients.adjoint_of(call, arrays, weights, wanted, given)
-        made = self._adjoint(given, arrays, weights)
+        self._adjoint = adjoint = gradients.adjoint_of(call, arrays, weights, wanted, given)
+        made = adjoint(given, arrays, weights)
         return tuple([exported(each, library) for each in made] if library else made)
 
     def tune(self, *operands: Any) -> tuple["TunedStep", ...]:
@@ -368,9 +376,8 @@ def _wanted(wrt: Any, count: int) -> tuple[int, ...]:
     if wrt is None:
         return tuple(range(count))
     wanted = tuple(wrt) if isinstance(wrt, Iterable) else (None,)
-    if len(set(wanted)) < len(wanted) or not all(
-        isinstance(i, numbers.Integral) and 0 <= int(i) < count for i in wanted
-    ):
+    valid = {i for i in wanted if isinstance(i, numbers.Integral) and 0 <= int(i) < count}
+    if len(valid) < len(wanted):
         raise InputError(f"wrt must list distinct positions below {count}, not {wrt!r:.80}")
     return tuple(map(int, wanted))
 

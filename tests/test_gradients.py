@@ -1,6 +1,7 @@
 """`plan.vjp`, against differences of numpy.einsum's results."""
 
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -257,6 +258,16 @@ def test_a_hamiltonian_product_in_blocks(device, monkeypatch, limit, is_resident
     assert plan.report(gradients=True).peak_bytes <= (2**21 if limit else 2**26)
 
 
+def test_threads_share_a_new_plan_in_blocks():
+    leg = hs.Leg([-1, 0, 1], [2, 3, 2])
+    tensors = [hs.BlockTensor.random([leg, leg.dual()]) for _ in range(9)]
+    plan = hs.plan("ab,bc,cd,de,ef,fg,gh,hi,ia", *tensors)
+    value = plan(*tensors)
+    with ThreadPoolExecutor(4) as pool:
+        for gradients in pool.map(lambda _: plan.vjp(1.0, *tensors), range(4)):
+            assert [x.inner(y) for x, y in zip(gradients, tensors)] == pytest.approx([value] * 9)
+
+
 @pytest.mark.parametrize(
     ("arguments", "wrt", "message"),
     [
@@ -268,6 +279,7 @@ def test_a_hamiltonian_product_in_blocks(device, monkeypatch, limit, is_resident
         ((np.ones(3), np.ones((3, 4)), np.ones(4)), [2], "positions below 2"),
         ((np.ones(3), np.ones((3, 4)), np.ones(4)), [0, 0], "distinct"),
         ((np.ones(3), np.ones((3, 4)), np.ones(4)), 1, "must list"),
+        ((np.ones(3), np.ones((3, 4)), np.ones(4)), [[0]], "must list"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, wrt, message):

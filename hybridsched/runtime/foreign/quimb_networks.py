@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hybridsched.errors import InputError
+from hybridsched.model.network import BROADCAST, Term
 
 
 def is_network(arguments: Sequence[Any]) -> bool:
@@ -34,6 +35,20 @@ def scaled_arrays(network: Any) -> list[Any]:
         raise InputError(f"the network's exponent is {exponent:g}, so it needs strip_exponent=True")
     share = 10.0 ** (exponent / network.num_tensors)
     return [each * share for each in network.arrays]
+
+
+def check_joined_as(network: Any, axes: Sequence[Term]) -> None:
+    """quimb transposes and reorders tensors freely, which shapes may hide. Names may differ."""
+    label_of, name_of = dict[Any, int](), dict[int, Any]()
+    for number, (tensor, labels) in enumerate(zip(network.tensors, axes)):
+        for name, label in zip(tensor.inds, labels):
+            if label != BROADCAST and (
+                label_of.setdefault(name, label) != label or name_of.setdefault(label, name) != name
+            ):
+                raise InputError(
+                    f"index {name!r} of tensor {number} is not joined as in the planned network, "
+                    "whose tensors or indices had another order; plan this one"
+                )
 
 
 def spelled_out(arguments: Sequence[Any]) -> Sequence[Any]:

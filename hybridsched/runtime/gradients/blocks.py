@@ -1,6 +1,7 @@
 """The gradients of a block-sparse network, in waves of steps that share their launches."""
 
 import itertools
+import threading
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,9 +66,18 @@ class InBlocks:
         self._needed: dict[int, Ints] = {}
         self._narrowings: dict[tuple[int, str], Any] = {}
         self.held_bytes = 0
+        self._lock = threading.Lock()
 
     def __call__(self, given: Sequence[Any], operands: Sequence[Any], cotangent: Any) -> list[Any]:
         """`operands` are the `given` ones, with dense matrices as block tensors."""
+        with (
+            self._lock
+        ):  # a wave is planned when a run first reaches it, and again if room is short
+            return self._gradients(given, operands, cotangent)
+
+    def _gradients(
+        self, given: Sequence[Any], operands: Sequence[Any], cotangent: Any
+    ) -> list[Any]:
         buffers = [*self._batch.buffers(operands), flat.conjugate(self._weights(cotangent))]
         if not self._waves:
             self._needed = self._needed_blocks(given)
