@@ -89,6 +89,15 @@ def test_cotengra_with_slices_and_exponents(runs, implementation):
     assert_close(mantissa * 10 ** (exponent - 500), EXPECTED)
 
 
+@pytest.mark.parametrize("check_zero", [False, True])
+def test_a_slice_of_zeros_does_not_swamp_tiny_ones(runs, check_zero):
+    tree = cotengra.einsum_tree("ab,bc,ca->", *[(3, 3)] * 3)
+    options = {"backend": "hybridsched", "strip_exponent": True, "check_zero": check_zero}
+    arrays = [np.diag([0, 0, 2e-200])] * 3
+    mantissa, exponent = tree.remove_ind(tree.inputs[0][0]).contract(arrays, **options)
+    assert (mantissa, exponent) == (pytest.approx(8), -600)
+
+
 def test_the_name_alone_suffices_in_a_new_process():
     script = f"""
 import cotengra, numpy as np, opt_einsum
@@ -186,10 +195,19 @@ def test_a_quimb_network_whole(qtn, device, cpus):
     assert_close(hs.contract(network, expected.inds[::-1]).data, expected.data.T)
     assert_close(hs.plan(network)(network), expected.data)
     assert_close(cpus.submit(network).result(), expected.data)
+    ring = qtn.TensorNetwork([qtn.Tensor(random(3, 3), x) for x in ("ab", "bc", "ca")])
+    plan = hs.plan(ring)
+    assert_close(plan(ring.reindex({"a": "z"})), ring.contract())
+    ring.tensors[1].transpose_("c", "b")
+    with pytest.raises(hs.InputError, match="'c' of tensor 1 is not joined as"):
+        plan(ring)
     closed = network & network
     assert_close(hs.contract(closed), np.sum(expected.data**2))
     closed.exponent += 5000
     mantissa, exponent = hs.contract(closed, strip_exponent=True)
     assert_close(mantissa * 10.0 ** (exponent - 5000), np.sum(expected.data**2))
+    for closed.exponent in (-5000, 5000):
+        mantissa, exponent = hs.plan(closed)(closed, strip_exponent=True)
+        assert_close(mantissa * 10.0 ** (exponent - closed.exponent + 5), np.sum(expected.data**2))
     with pytest.raises(hs.InputError, match="strip_exponent"):
         hs.contract(closed)

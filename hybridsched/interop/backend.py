@@ -20,6 +20,7 @@ from hybridsched.runtime.lazy.array import Lazy
 from hybridsched.runtime.request import parse_options
 
 NAME = "hybridsched"
+_EXPONENT_OF_ZERO = -1e300  # cotengra adds slices at their largest exponent, and -inf gives NaN
 
 _defaults: dict[str, Any] = {"device": "auto", "memory_limit": None}
 
@@ -88,7 +89,7 @@ def _ranks(arrays: Sequence[Any]) -> tuple[int, ...]:
 
 def _wrap_cotengra(module: Any) -> None:
     contractor: Any = getattr(module, "Contractor", None)
-    if not {"backend", "contractions", "strip_exponent"} <= set(dir(contractor)):
+    if not {"backend", "check_zero", "contractions", "strip_exponent"} <= set(dir(contractor)):
         return  # another release, whose pairs we then take one by one
     loop = contractor.__call__
 
@@ -105,7 +106,12 @@ def _wrap_cotengra(module: Any) -> None:
             *pair_lists.from_cotengra(steps, _ranks(arrays)),
             lambda values: loop(self, *values, backend="numpy", strip_exponent=False),
         )
-        return run_handed(steps, network, arrays, _defaults, strips is not False)
+        made = run_handed(steps, network, arrays, _defaults, strips is not False)
+        if strips is False or made[1] or options.get("check_zero", self.check_zero):
+            return made
+        from hybridsched.runtime.exponents import is_zero
+
+        return made[0], _EXPONENT_OF_ZERO if is_zero(made[0]) else 0.0
 
     contractor.__call__ = whole
 
