@@ -1,6 +1,7 @@
 """`strip_exponent`, against exact arithmetic and against logarithms."""
 
 import math
+import re
 import tracemalloc
 from fractions import Fraction
 
@@ -127,3 +128,12 @@ def test_out_and_lazy_arrays_are_refused():
     for operand, out in ((np.ones(2), np.ones(2)), (hs.lazy(np.ones(2)), None)):
         with pytest.raises(hs.InputError, match="neither out nor lazy"):
             hs.contract("a->a", operand, out=out, strip_exponent=True)
+
+
+def test_the_least_budget_is_told():
+    arguments = "ab,bc,cd->ad", *[random(2, 2)] * 3
+    with pytest.raises(hs.MemoryLimitError, match="needs twice that") as refusal:
+        hs.contract(*arguments, strip_exponent=True, memory_limit=4, optimize="none")
+    least = int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    found = hs.contract(*arguments, strip_exponent=True, memory_limit=2 * least, optimize="none")
+    assert_close(found.mantissa * 10.0**found.exponent, np.einsum(*arguments))

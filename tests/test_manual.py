@@ -152,15 +152,7 @@ def runnable(page):
     return [each for each in examples_of(page) if not each.why_not_run]
 
 
-def awaiting_benchmarks(pages, *names):
-    """Until benchmarks.md is rewritten. These then pass and so fail, and this function goes."""
-    mark = pytest.mark.xfail(reason="benchmarks.md is being rewritten", strict=True)
-    return [pytest.param(x, marks=[mark] if x.name in names else []) for x in pages]
-
-
-@pytest.mark.parametrize(
-    "page", awaiting_benchmarks(filter(runnable, PAGES), "benchmarks.md"), ids=name_of
-)
+@pytest.mark.parametrize("page", [*filter(runnable, PAGES)], ids=name_of)
 def test_examples_run(page, clone, monkeypatch, one_thread):
     examples, reader, url = runnable(page), Reader(page), LOCAL_SERVICE
     with contextlib.ExitStack() as stack:
@@ -208,9 +200,7 @@ def anchors_of(page):
     return anchors
 
 
-@pytest.mark.parametrize(
-    "page", awaiting_benchmarks(PAGES, "benchmarks.md", "gradients.md"), ids=name_of
-)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_resolve(page):
     broken = []
     for link in links_of(page):

@@ -13,7 +13,6 @@ from hybridsched.formats.allowance import Allowance
 from hybridsched.model.dtypes import DType, numeric_dtype
 from hybridsched.model.network import Shape
 from hybridsched.model.units import MIB, format_bytes
-from hybridsched.runtime.hardware import host_memory
 from hybridsched.storage import matlab_files
 from hybridsched.storage.files import file_bytes
 from hybridsched.storage.numpy_files import open_npz, read_header
@@ -76,6 +75,10 @@ def _check_header(stream: IO[bytes], size: int, expected: Shape | None = None) -
 
 
 def _check_memory(size: int) -> None:
+    if size <= MIB:
+        return
+    from hybridsched.runtime.hardware import host_memory
+
     if size > (free := host_memory()[1]):
         raise InputError(
             f"needs {format_bytes(size)} of memory but {format_bytes(free)} is available; "

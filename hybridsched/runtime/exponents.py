@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybridsched.errors import MemoryLimitError
 from hybridsched.model.dtypes import DType, compute_dtype, numeric_dtype, result_dtype
 from hybridsched.model.network import Expression, Shape, build_expression, volume
 from hybridsched.model.routine import Cut, lengths, pieces, resized
@@ -203,7 +204,10 @@ class _Evaluation:
         """And the bits of the result before it was scaled."""
         subscripts, options = arguments_of(part, self._expression, tree, self._options, self._dtype)
         sources = [self._values[x] for x in part.sources]
-        made = contract_any(_renumbered(subscripts), [each.array for each in sources], options)
+        try:
+            made = contract_any(_renumbered(subscripts), [each.array for each in sources], options)
+        except MemoryLimitError as error:
+            raise MemoryLimitError(f"{error}; strip_exponent needs twice that") from None
         shift = sum(each.shift for each in sources)
         value = _normalised(made, shift)
         return value, value.bits + value.shift - shift

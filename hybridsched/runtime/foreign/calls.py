@@ -38,14 +38,14 @@ def run_any(bound: Bind, values: Sequence[Any], out: Any, progress: Progress = N
     if getattr(out, "is_conj", bool)():
         raise InputError("out is a conjugated view; use resolve_conj()")
     (target,) = imported([out], "out")
-    if (
-        target is not out
-        and target.size
-        and (0, True) in zip(target.strides, [n > 1 for n in target.shape])
-    ):
+    if target is not out and target.size and _is_expanded(target):
         raise InputError("out is an expanded view, whose elements share memory; use clone()")
     call, arrays = bound(imported(values) if library else values, target)
     result = call(arrays, target, progress)
     if target is not out:
         mark_written(out)
     return out if out is not None else exported(result, library) if library else result
+
+
+def _is_expanded(array: Any) -> bool:
+    return any(n > 1 and not stride for n, stride in zip(array.shape, array.strides))

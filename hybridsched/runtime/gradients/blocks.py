@@ -70,9 +70,7 @@ class InBlocks:
 
     def __call__(self, given: Sequence[Any], operands: Sequence[Any], cotangent: Any) -> list[Any]:
         """`operands` are the `given` ones, with dense matrices as block tensors."""
-        with (
-            self._lock
-        ):  # a wave is planned when a run first reaches it, and again if room is short
+        with self._lock:  # a run plans each wave that it is the first to reach
             return self._gradients(given, operands, cotangent)
 
     def _gradients(
