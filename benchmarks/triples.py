@@ -99,22 +99,22 @@ def triples_on_gpu() -> Iterator[Row]:
     yield Row(_name(LARGE, "both, forced"), _forced_together(case, expected), peer, ideal, None)
 
 
-def triples_against_pyscf(devices: Sequence[str] = ("cpu", "auto")) -> Iterator[Row]:
+def triples_against_pyscf(
+    devices: Sequence[str] = ("cpu", "auto"), sizes: tuple[int, int] = AGAINST_PYSCF
+) -> Iterator[Row]:
     """PySCF runs once, on all cores, with all in memory and its integrals ready."""
     if not find_spec("pyscf"):
         raise Skipped("PySCF is not installed")
     settings = _best_for_pyscf()
-    seconds, expected = _apart("_pyscf", *AGAINST_PYSCF, **settings)
-    case, theirs = synthetic(*AGAINST_PYSCF), Timed(seconds, seconds, 1)
+    seconds, expected = _apart("_pyscf", *sizes, **settings)
+    case, theirs = synthetic(*sizes), Timed(seconds, seconds, 1)
     if "cpu" in devices:
         triples.energy(**synthetic(4, 8), device="cpu")  # Numba compiles once for each installation
         timed, notes = _ours(case, expected, 0, device="cpu")
-        yield Row(
-            _name(AGAINST_PYSCF, "cpu"), timed, "PySCF", theirs, Target(0.7, 1.2), notes | settings
-        )
+        yield Row(_name(sizes, "cpu"), timed, "PySCF", theirs, Target(0.7, 1.2), notes | settings)
     need_gpu()
     timed, notes = _ours(case, expected, 3, device="auto")
-    yield Row(_name(AGAINST_PYSCF, "auto"), timed, "PySCF", theirs, Target(25, 100), notes)
+    yield Row(_name(sizes, "auto"), timed, "PySCF", theirs, Target(25, 100), notes)
 
 
 def triples_by_device() -> Iterator[Row]:

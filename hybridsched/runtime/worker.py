@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import queue
@@ -76,12 +77,17 @@ def _leave(scratch: str) -> None:
 
 def _when_idle(state: Any, release: Callable[[], None]) -> None:
     """A service runs for months, and others may want the GPU between its jobs."""
+    was_idle = False
     while True:
         before = state.executed_count
         time.sleep(_IDLE_S)
-        if state.executed_count == before and not state.executing_count:
+        is_idle = state.executed_count == before and not state.executing_count
+        if is_idle:
+            if not was_idle:
+                gc.collect()  # an idle process allocates too little to have its cycles collected
             with contextlib.suppress(Exception):  # the next task deals with a lost context
                 release()
+        was_idle = is_idle
 
 
 async def _serve(orders: dict[str, Any], answer: TextIO, orphaned: threading.Event) -> None:
