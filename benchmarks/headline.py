@@ -11,7 +11,6 @@ from benchmarks import (
     blocks,
     clusters,
     gradients,
-    graphs,
     integrals,
     kernels,
     lattice,
@@ -49,7 +48,6 @@ HEADLINE: dict[str, Benchmark] = {
     "tuning_in_a_loop": _first(kernels.tuning_in_a_loop),
     "batches_on_gpu": functools.partial(batches.batches_on_gpu, [(4, 4, 4)]),
     "service_latency": _first(service.service_latency),
-    "graphs": _first(graphs.graphs),
     "handover": _first(clusters.handover),
     "tomography_on_gpu": _first(tomography.tomography_on_gpu),
 }
