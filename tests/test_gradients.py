@@ -97,7 +97,7 @@ def test_each_element_against_a_finite_difference(dtype):
 def test_every_gradient_of_a_circuit_gives_back_its_amplitude(device):
     arguments, amplitude = circuit()
     tensors, plan = arguments[::2], hs.plan(*arguments, [], device=device, optimize="greedy")
-    for _ in range(3):
+    for _ in range(3 if device == "gpu" else 1):  # a GPU captures a graph, and then replays it
         gradients = plan.vjp(1, *tensors)
         assert_close([*map(np.vdot, gradients, tensors)], np.full(len(tensors), amplitude))
     assert plan.report(gradients=True).multiply_adds <= 3 * plan.multiply_adds

@@ -106,7 +106,7 @@ def test_a_service_orders_limits_and_forgets_its_jobs(tmp_path):
 
 def test_users_share_a_worker_however_many_jobs_each_has(tmp_path):
     with serving(tmp_path, "--cpu-workers", "0", "--gpus", "0", tokens=True) as service:
-        alice, bob, arguments = service.connect("alice"), service.connect("bob"), long_work(0.5)[0]
+        alice, bob, arguments = service.connect("alice"), service.connect("bob"), long_work(0.2)[0]
         flood = [alice.submit(*arguments, priority=1000) for _ in range(10)]
         late = bob.submit(*arguments)
         with joined(service):

@@ -4,7 +4,9 @@ import time
 
 
 def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    """Asking takes the cores from what is awaited, so the pauses grow."""
+    start = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+        waited_s = time.monotonic() - start
+        assert waited_s < seconds
+        time.sleep(min(0.02 + waited_s / 10, 0.15))
