@@ -10,7 +10,7 @@ from references import DATA, assert_close, random
 from hybridsched.backends.cpu.engine import CpuEngine
 from hybridsched.backends.host_memory import HostPool
 from hybridsched.cost.operation import Operand
-from hybridsched.cost.profile import NOMINAL_CPU, Device
+from hybridsched.cost.profile import NOMINAL_CPU, Device, linear_curve
 from hybridsched.cost.records import profile_from_record
 from hybridsched.model.network import build_expression, dense_strides
 from hybridsched.model.program import Gemm
@@ -106,6 +106,23 @@ def test_integral_transformation_needs_no_permutation(device):
     )
     launches = work.routine(device, arrays).program.launches
     assert [type(launch[0].kernel) for launch in launches] == [Gemm] * 4
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bea,dec->dbac", [(2, 128, 2), (2, 128, 1024)]),
+        ("zaxby,zxcy->zabc", [(4, 4, 16, 2, 1024), (4, 16, 4, 1024)]),
+    ],
+)
+def test_complex_sums_go_to_blas_even_if_they_must_be_permuted(dtype, equation, shapes):
+    """NumPy's loops are calibrated on real values, and take ten times as long on these."""
+    measured = {"direct": linear_curve(4e-6, 3.5e9), "permute": linear_curve(2e-6, 1.2e10)}
+    cpu = replace(CPU, profile=replace(NOMINAL_CPU, **measured))
+    work, arrays = problem(equation, shapes, dtype=dtype)
+    launches = work.routine(cpu, arrays).program.launches
+    assert Gemm in [type(launch[0].kernel) for launch in launches]
 
 
 def test_tiny_steps_share_launches():

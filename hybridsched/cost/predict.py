@@ -39,6 +39,8 @@ _READ_GAIN = 1.3
 _HOT_LOSS, _HOT_S, _UNALIGNED_LOSS = 1.2, 1e-3, 1.25
 # What each run of an innermost loop costs NumPy's iterator, in multiply-adds.
 _CPU_INNER_LOOP_COST = 16
+# And a complex term of its sums of products, which unlike real ones use no vector instructions.
+_CPU_COMPLEX_TERM_COST = 10
 # NumPy's loops, on our threads, stream at about half the rate of BLAS on its own.
 _EINSUM_TRAFFIC = 2
 # The thin kernel's share of a plain copy's rate, and of cuBLAS's in single precision. In double
@@ -160,7 +162,8 @@ def _direct_s(direct: Direct, dtype: DType, profile: Profile) -> float:
         work += outputs * len(direct.kept) * 2  # each thread divides its way to its element
     elif loops:
         inner = min(loops, key=lambda loop: abs(loop.a) + abs(loop.b) + abs(loop.c))
-        work *= 1 + _CPU_INNER_LOOP_COST / inner.extent
+        is_slow = dtype.kind == "c" and direct.has_b and direct.summed
+        work *= (_CPU_COMPLEX_TERM_COST if is_slow else 1) + _CPU_INNER_LOOP_COST / inner.extent
         work *= 1 if direct.kept else profile.threads  # threads share out kept loops only
     elements = _span(loops, 1) + _span(loops, 2) + outputs
     memory_s = elements * dtype.itemsize / profile.memory_bytes_per_s
