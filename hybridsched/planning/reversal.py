@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from hybridsched.cost.operation import Demand, Graph, Operand
 from hybridsched.cost.predict import kernel_s
 from hybridsched.cost.profile import Device, Profile
+from hybridsched.cost.shortcuts import generated_s
 from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape, volume
+from hybridsched.model.problems import LONGEST_SUM, Problem, fused_axes
 from hybridsched.model.program import THIN_ELEMENTS, Direct, Gemm, as_deep
 from hybridsched.model.routine import Cut, Routine
 from hybridsched.planning.arena import aligned
@@ -76,6 +78,9 @@ class _Lowering(Lowering):
     """A derivative takes the layout in which its node was made, so that a step's way back needs
     no more permutations than the step did."""
 
+    _compiled_step = -1
+    """The last whose long sum was cut for the CPU's generated kernels."""
+
     def with_results_at(self, starts: Sequence[int]) -> Drafted:
         tape = self._tree
         assert isinstance(tape, Tape)
@@ -94,11 +99,9 @@ class _Lowering(Lowering):
             else:
                 nodes[node] = made[node] = self._for_reader(left, right, node, reader[node])
             # A second reader mostly wants the copy that the first had made. But sharing it rules
-            # out the generated kernels, which need none, and which the CPU has for small factors.
-            if (
-                not self._on_gpu
-                and min(volume(x.labels, self._sizes) for x in (left, right)) > THIN_ELEMENTS
-            ):
+            # out the generated kernels, which need none, and which the CPU has for short sums.
+            smaller = min(volume(x.labels, self._sizes) for x in (left, right))
+            if not self._on_gpu and smaller > THIN_ELEMENTS and self._step != self._compiled_step:
                 for each in self._drafts[first:]:
                     nodes.update({x: each.c for x in pair if each.permutes and each.a is nodes[x]})
         return self._drafted(self._arrays[-1])
@@ -138,9 +141,15 @@ class _Lowering(Lowering):
                 result = target or Tensor(kept, None)
                 self._drafts += [deep, Draft(None, parts, None, result, self._step)]
                 return result
+        if not self._on_gpu:
+            compiled_s, labels = self._compiled_parts(left, right, kept, most)
+            if compiled_s < seconds:
+                outer, self._compiled_step = labels, self._step
         if not outer:
             return super()._pair(left, right, kept, target, summed_next)
         parts = super()._pair(left, right, (*outer, *kept), None, frozenset())
+        if not self._on_gpu:  # NumPy adds quickly only in long runs, so in the parts' own order
+            target = Tensor(kept, self._natural_layout(parts, None, kept))
         return self._direct(parts, None, kept, target)
 
     def _batched_labels(
@@ -164,6 +173,22 @@ class _Lowering(Lowering):
                     seconds *= _idle_loss(form.gemm)
                 options.append((seconds + self._copy_s([*outer, *kept]) * bool(outer), outer))
         return min(options, default=(math.inf, []))
+
+    def _compiled_parts(
+        self, left: Tensor, right: Tensor, kept: tuple[int, ...], most: int
+    ) -> tuple[float, list[int]]:
+        """Labels that leave sums short enough for the CPU's kernels, which need no permutation."""
+        assert left.layout and right.layout
+        sizes, factors = self._sizes, (left.layout, right.layout)
+        summed = [x for x in left.labels if x not in kept]
+        outer = sorted(summed, key=lambda x: -min(abs(each[x]) for each in factors))
+        while outer and volume(summed, sizes) <= LONGEST_SUM * volume(outer[:-1], sizes):
+            outer.pop()
+        if not 1 < volume(outer, sizes) <= most:
+            return math.inf, []
+        layouts = [*factors, dense([*outer, *kept], sizes)]
+        seconds = generated_s(Problem(self._dtype, fused_axes(layouts, sizes)), self._profile)
+        return seconds + self._copy_s([*outer, *kept]), outer
 
 
 def _idle_loss(gemm: Gemm) -> float:

@@ -53,6 +53,8 @@ def find_spans(
         return _span(launches, first, stop, sizes, dtype, profile)
 
     for first, stop in _steps(launches, level_of, sizes):
+        if profile.kind == "cpu":  # its kernels need a batch, which a later sum would take away
+            stop = next((i for i in range(first + 1, stop) if _only_sums(launches[i][0])), stop)
         if (span := spanning(first, stop)) is None:
             continue
         while spans and spans[-1].stop == span.first and spans[-1].result in span.sources:
@@ -83,6 +85,10 @@ def _steps(
             work = (volume(list({*x.a.labels, *x.b.labels}), sizes) for x in drafts if x.b)
             if max(work, default=0) >= LEAST_MULTIPLY_ADDS:
                 yield run[0], run[-1] + 1
+
+
+def _only_sums(draft: Draft) -> bool:
+    return draft.b is None and len(draft.c.labels) < len(draft.a.labels)
 
 
 def _span(
