@@ -69,6 +69,12 @@ def test_cpu_products_beyond_one_panel(dtype):
     assert "large" in checked_kernels("ab,cb->ac", sizes, dtype, "cpu")
 
 
+@pytest.mark.parametrize(("side", "kernel"), [(3, "dot"), (4, "large")])
+def test_the_cpu_packs_nothing_for_a_long_sum_into_a_spin_operator(side, kernel):
+    sizes = {"s": [side], "t": [3], "a": [40, 7], "b": [61]}
+    assert kernel in checked_kernels("asb,atb->st", sizes, "float64", "cpu")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tile", "dtype"), [(x, y) for x in TILES for y in DTYPES if x != "large" or "float" in y]

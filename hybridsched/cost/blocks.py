@@ -62,6 +62,7 @@ _LEAST_SPLIT, _MOST_SPLITS = 512, 256
 _LEAST_DOT_DEPTH, _DOT_TERM_S, _DOT_DEPTH_S, _DOT_TILES = 1024, 1.2e-6, 1.5e-9, 4 * _MULTIPROCESSORS
 
 _CPU_THIN_ROWS, _CPU_ROWS = 4096, 1536
+_CPU_DOT_ELEMENTS = 9  # up to here, reading the factors once for each is quicker than packing
 _CPU_EFFICIENCY = 0.8
 _CPU_JOB_S, _CPU_TERM_S, _CPU_ELEMENT_S = 1.5e-7, 4e-8, 4e-10
 _CPU_WAKE_S = 3e-5
@@ -270,4 +271,4 @@ def _group(m: float, n: float, depth: int, batches: float, batch_fast: int, on_g
         return DOT
     if on_gpu:
         return SMALL if max(m, n) <= 32 else LARGE
-    return DOT if m * n <= 4 else LARGE
+    return DOT if m * n <= _CPU_DOT_ELEMENTS else LARGE
