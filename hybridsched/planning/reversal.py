@@ -27,6 +27,7 @@ _SMALL, _SHARED = 2**14, 2**17  # elements; from the second, threads gain by sha
 _TILE_SIDE, _BUSY_TILES = 64, 128
 _DEEP_SPLITS, _DEEP_ELEMENTS = 792, 132 * 2**13  # whole waves of a large card, and few parts
 _LEAST_SHRINKING = 2  # from a factor to the batch of partial sums
+_LONG_SUM_LOSS = 1.6  # of a CPU's BLAS against its prediction, where the result is small
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +144,7 @@ class _Lowering(Lowering):
                 return result
         if not self._on_gpu:
             compiled_s, labels = self._compiled_parts(left, right, kept, most)
-            if compiled_s < seconds:
+            if compiled_s < _LONG_SUM_LOSS * seconds:
                 outer, self._compiled_step = labels, self._step
         if not outer:
             return super()._pair(left, right, kept, target, summed_next)
