@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from block_strategies import random_values
 from test_batch_kernels import TEAM, problem_of
+from test_gradients import check_slopes
 
 import hybridsched as hs
 from hybridsched.backends import native
@@ -94,3 +96,16 @@ def test_the_finite_elements_integrate_polynomials_exactly(device):
     energy = 1 / 45 + 4 / 81 + 16 / 105
     assert np.vdot(field, box.apply_stiffness(field)) == pytest.approx(energy, rel=1e-11)
     assert example["lowest_eigenvalue"](box) == pytest.approx(3 * np.pi**2, rel=1e-7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_gate_on_scattered_qubits_has_a_compiled_gradient(runs, monkeypatch, dtype):
+    """Its long sum is cut into short ones, for a kernel that follows any strides."""
+    monkeypatch.setattr(Savings, "repay", lambda *_: True)
+    equation, rng = "abcdefghijklmno,bgnxyz->axcdefyhijklmzo", np.random.default_rng(0)
+    *operands, cotangent = (random_values(rng, [2] * n, dtype) for n in (15, 6, 15))
+    operands[0] = np.flip(operands[0], 3)
+    plan = hs.plan(equation, *operands, device="cpu")
+    check_slopes(equation, operands, cotangent, plan.vjp(cotangent, *operands))
+    assert all("compiled" in step.kernels for step in plan.report(gradients=True).steps)
+    assert len(runs) == 2

@@ -1,6 +1,5 @@
 """`plan.vjp`, against differences of numpy.einsum's results."""
 
-import math
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +12,6 @@ from references import assert_close, circuit, random
 from strategies import blas_cases, small_cases
 
 import hybridsched as hs
-from hybridsched.backends import native
-from hybridsched.backends.cpu.compiling import Savings
-from hybridsched.cost import batches
 from hybridsched.runtime.gradients import blocks
 
 RING = "ab,bc,cd,de,ea->"
@@ -178,20 +174,6 @@ def test_small_factors_of_a_large_tensor(device, dtype, equation, sizes):
         assert_close(gradient, expected, 200 * np.finfo(dtype).eps)
     if device == "gpu" and sizes["x"] == 2:
         assert any("deep" in step.kernels for step in plan.report(gradients=True).steps)
-
-
-@pytest.mark.skipif(not native.host_vectors(), reason="generated code is forbidden")
-@pytest.mark.parametrize("dtype", ["float32", "complex128"])
-def test_a_gate_on_scattered_qubits_has_a_compiled_gradient(monkeypatch, dtype):
-    """Its long sum is cut into short ones, for a kernel that follows any strides."""
-    monkeypatch.setattr(Savings, "repay", lambda *_: True)
-    monkeypatch.setattr(batches, "compiled_s", lambda x, _: 1e-9 if x.batch else math.inf)
-    equation, rng = "abcdefghijklmno,bgnxyz->axcdefyhijklmzo", np.random.default_rng(0)
-    *operands, cotangent = (random_values(rng, [2] * n, dtype) for n in (15, 6, 15))
-    operands[0] = np.flip(operands[0], 3)
-    plan = hs.plan(equation, *operands, device="cpu")
-    check_slopes(equation, operands, cotangent, plan.vjp(cotangent, *operands))
-    assert all("compiled" in step.kernels for step in plan.report(gradients=True).steps)
 
 
 def test_wrt_chooses_and_orders_the_gradients():
