@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from hybridsched.backends.gpu.cuda import Card, Lane
-from hybridsched.backends.gpu.generated import LIBRARY, Referee, Stopwatch, alignments
+from hybridsched.backends.gpu.generated import LIBRARY, Referee, Stopwatch, Turn, alignments
 from hybridsched.model.program import Launches, Shortcut, kernel_name
 
 Step = Callable[[Lane, list[int], bool], None]
@@ -18,6 +18,8 @@ class Fork:
         self.shortcut, self._routes = shortcut, list(routes.values())
         saving_s = shortcut.library_s - shortcut.generated_s
         self.contest, self.turn = referee(shortcut.problem, list(routes), saving_s), LIBRARY
+        self.trial: Turn | None = None
+        """Takes the place of `turn` for one run."""
         size = shortcut.problem.dtype.itemsize
         self._places = [(buffer, offset * size) for buffer, offset in shortcut.addresses]
         self.alignments = alignments(shortcut.problem)
@@ -37,9 +39,9 @@ class Fork:
         return True
 
     def __call__(self, lane: Lane, buffers: list[int], adds: bool) -> None:
-        (way, report), addresses = self.turn, self.addresses(buffers)
-        if addresses is None:
-            way, report = LIBRARY
+        way, report = LIBRARY
+        if addresses := self.addresses(buffers):
+            (way, report), self.trial = self.trial or self.turn, None
 
         def run() -> None:
             if isinstance(way, int):

@@ -93,8 +93,8 @@ class Contest(Protocol):
     def is_over(self) -> bool:
         """From then on, the turn stays the same."""
 
-    def next_turn(self) -> Turn:
-        """Waits for nothing."""
+    def next_turn(self, runs: int = 1) -> Turn:
+        """Waits for nothing. `runs` counts this one, and those since the caller last asked."""
 
     def prepare(self) -> None:
         """Opens it to a longer shortlist, and waits until the next turn has its kernels."""

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ from hybridsched.model.program import (
 _LEAST_GRAPH_LAUNCHES = 3
 _MOST_GRAPHS = 16
 _BLOCKS_PER_MULTIPROCESSOR = 16
+# A run with a trial is launched kernel by kernel, and a new leader means a new graph. So after each
+# visit to its contests, a program of many launches keeps its ways for ten times what those cost.
+_FEW_LAUNCHES, _PAUSE_PER_LAUNCH_S = 8, 3e-4
 
 
 class LoadedProgram:
@@ -50,6 +54,8 @@ class LoadedProgram:
             self._note_built_in([x.buffer for x in each.addresses], each.stop - 1)
         self.open_forks = list(self.forks)
         """Those whose turn may still change."""
+        self._pause_s = max(self._launches - _FEW_LAUNCHES, 0) * _PAUSE_PER_LAUNCH_S
+        self._next_visit_s, self._runs, self._has_trials = 0.0, 0, False
         self._most_graphs = _MOST_GRAPHS + len(set(program.levels))
         self._graphs: dict[tuple[int, ...], Any] = {}
         self._in_table: list[int] = []
@@ -62,11 +68,14 @@ class LoadedProgram:
         """Queue one run on the compute stream, from the launch `first` on."""
         with self._card.launching:
             self._point_at(addresses)
-            graph, is_timed = None, self.open_forks and self._take_turns(addresses, first)
-            if self._launches - first >= _LEAST_GRAPH_LAUNCHES and not is_timed:
+            if self.open_forks:
+                self._take_turns(addresses, first)
+            graph = None
+            if self._launches - first >= _LEAST_GRAPH_LAUNCHES and not self._has_trials:
                 graph = self._graph(addresses, accumulate, first)
             if graph is None:
                 self._queue(self._card.compute, addresses, accumulate, first)
+                self._has_trials = self._has_trials and any(x.trial for x in self.forks)
             else:
                 graph.launch(self._card.compute.stream)
 
@@ -84,7 +93,7 @@ class LoadedProgram:
         """Queue one turn of this fork alone."""
         with self._card.launching:
             self._point_at(addresses)
-            self._take_turn(fork)
+            self._take_turn(fork, 1)
             fork(self._card.compute, addresses, False)
 
     def _point_at(self, addresses: list[int]) -> None:
@@ -92,19 +101,24 @@ class LoadedProgram:
             self._card.write(self._table.ptr, np.array(addresses, np.int64))
             self._in_table = addresses
 
-    def _take_turns(self, addresses: list[int], first: int) -> bool:
-        """Whether any is to be timed, which a graph cannot do."""
-        forks = [x for x in self.open_forks if x.shortcut.first >= first and x.addresses(addresses)]
-        return sum(map(self._take_turn, forks)) > 0
+    def _take_turns(self, addresses: list[int], first: int) -> None:
+        self._runs += 1
+        if perf_counter() < self._next_visit_s:
+            return
+        for fork in self.open_forks:
+            if fork.shortcut.first >= first and not fork.trial and fork.addresses(addresses):
+                self._take_turn(fork, self._runs)
+        self._next_visit_s, self._runs = perf_counter() + self._pause_s, 0
 
-    def _take_turn(self, fork: Fork) -> bool:
-        is_last, before = fork.contest.is_over, fork.turn
-        fork.turn = fork.contest.next_turn()
-        if fork.turn.way != before.way:
+    def _take_turn(self, fork: Fork, runs: int) -> None:
+        is_last, turn = fork.contest.is_over, fork.contest.next_turn(runs)
+        if turn.report:  # a graph cannot be timed in its parts
+            fork.trial, self._has_trials = turn, True
+        elif turn.way != fork.turn.way:
+            fork.turn = turn
             self._graphs.clear()
         if is_last:
             self.open_forks = [each for each in self.open_forks if each is not fork]
-        return fork.turn.report is not None
 
     def _step_of(self, launch: int) -> int:
         return launch and bisect_left(self._numbers, launch)

@@ -86,7 +86,7 @@ class TimedContest:
                 return
             concurrent.futures.wait(awaited)  # without the lock, which other threads' runs need
 
-    def next_turn(self) -> Turn:
+    def next_turn(self, runs: int = 1) -> Turn:
         with self._lock:
             if self.is_over:
                 return self._turn
@@ -103,7 +103,7 @@ class TimedContest:
                 and self._forgone_s >= _WORTH_A_START_S
             ):
                 self._start(is_awaited=False)
-            self._runs, self._forgone_s = self._runs + 1, self._forgone_s + self._saving_s
+            self._runs, self._forgone_s = self._runs + runs, self._forgone_s + runs * self._saving_s
             return self._turn
 
     def _adopt(self, choice: Choice) -> None:

@@ -45,9 +45,9 @@ class _Awaited:
     def is_over(self) -> bool:
         return self._contest.is_over
 
-    def next_turn(self) -> Turn:
+    def next_turn(self, runs: int = 1) -> Turn:
         self._contest.prepare(is_thorough=False)
-        return self._contest.next_turn()
+        return self._contest.next_turn(runs)
 
     def prepare(self) -> None:
         self._contest.prepare()
@@ -56,7 +56,7 @@ class _Awaited:
 class _Uncontested:
     is_over = True
 
-    def next_turn(self) -> Turn:
+    def next_turn(self, runs: int = 1) -> Turn:
         return LIBRARY
 
     def prepare(self) -> None:
