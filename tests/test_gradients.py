@@ -74,6 +74,24 @@ def test_any_budget_gives_the_same_gradients(device, case, limit):
     check_case(case, device, memory_limit=limit)
 
 
+@pytest.mark.parametrize("dtypes", ["Ddd", "dff", "ddd", "DDD"])
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("a,ab,bcd->", [(2,), (2, 10), (10, 61, 60)]),
+        ("ab,cde,f->f", [(2, 2), (31, 30, 30), (3,)]),
+        ("abc,de,eff->", [(31, 30, 30), (900, 9), (9, 40, 40)]),
+    ],
+)
+def test_a_cut_label_of_one_operand_alone_counts_once(device, equation, shapes, dtypes):
+    rng = np.random.default_rng(0)
+    operands = [random_values(rng, *each) for each in zip(shapes, map(np.dtype, dtypes))]
+    for limit in ("64KiB", "256KiB"):
+        plan = hs.plan(equation, *operands, device=device, memory_limit=limit)
+        cotangent = plan(*operands)
+        check_slopes(equation, operands, cotangent, plan.vjp(cotangent, *operands))
+
+
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_each_element_against_a_finite_difference(dtype):
     rng = np.random.default_rng(0)

@@ -93,9 +93,11 @@ class Taped:
         self._call, self._dtype, self._cuts = call, dtype, cuts
         network, labels = call.expression.network, {cut.label for cut in cuts}
         self._axes = (*call.expression.axes, network.output)
-        # The results that no label cuts come first, so that one addition serves them all.
-        whole = [node for node in tape.results if labels.isdisjoint(tape.terms[node])]
-        self._cut = [node for node in tape.results if not labels.isdisjoint(tape.terms[node])]
+        own = {node: labels.intersection(self._axes[i]) for i, node in zip(wanted, tape.results)}
+        # The results of uncut operands come first, so that one addition serves them all.
+        whole, self._cut = [x for x in own if not own[x]], [x for x in own if own[x]]
+        self._lone = {node: own[node].difference(tape.terms[node]) for node in self._cut}
+        """The cut labels that only its operand has: along these, each piece has the same result."""
         self._tape = replace(tape, results=(*whole, *self._cut))
         self._work = reversal(self._tape, network.sizes, compute_dtype(dtype))
         self._places = [*map(_places(self._work).get, tape.results)]
@@ -168,9 +170,11 @@ class Taped:
                     totals = flat.views(total, [places[node] for node in self._cut])
                 total[:end] += made[:end]
                 terms = flat.views(made, [own[node] for node in self._cut])
+                later = {cut.label for cut, part in zip(cuts, piece) if part.start}
                 for node, whole, term in zip(self._cut, totals, terms):
-                    view = part_for(whole, tape.terms[node], cuts, piece)
-                    view += term
+                    if later.isdisjoint(self._lone[node]):
+                        view = part_for(whole, tape.terms[node], cuts, piece)
+                        view += term
             del made, terms, parts
         return total
 
