@@ -183,3 +183,29 @@ def test_the_gradient_of_a_logarithm_beyond_the_range(torch, place, limit):
     log_z = torch.log(mantissa) + exponent * np.log(10)
     assert log_z.item() == pytest.approx(100 * spins + np.log(2), rel=1e-14)
     assert torch.autograd.grad(log_z, beta)[0].item() == pytest.approx(spins, rel=1e-12)
+
+
+@pytest.mark.parametrize("kept", [slice(0, 1), slice(23, 24), slice(0, 0)])
+@pytest.mark.parametrize("limit", [None, "1MiB"])
+def test_zeros_beside_an_exponent_have_their_gradients(torch, place, kept, limit):
+    equation, arrays = "abc,ade,bdf,cef->", [1e3 * (random(24, 24, 24) + i) for i in range(4)]
+    mask = np.zeros_like(arrays[0])
+    mask[kept, kept, kept] = 1
+    tensors = [torch.asarray(x, device=place) for x in (mask * arrays[0], *arrays[1:])]
+    tensors = [each.requires_grad_() for each in tensors]
+    mantissa, exponent = hs.contract(equation, *tensors, strip_exponent=True, memory_limit=limit)
+    found = torch.autograd.grad(mantissa * 10.0**exponent, tensors)
+    for one, other in zip(found, torch.autograd.grad(torch.einsum(equation, *tensors), tensors)):
+        np.testing.assert_allclose(one.cpu(), other.cpu(), atol=1e-12 * other.abs().max().item())
+
+
+def test_the_transforms_of_torch_func_are_refused_by_name(torch):
+    for transform in (torch.func.grad, torch.func.vmap):
+        with pytest.raises(hs.InputError, match=r"torch\.func"):
+            transform(lambda x: hs.contract("...->", x))(torch.ones(3))
+
+
+def test_traced_arrays_stay_with_jax_in_einsum_and_tensordot(jax):
+    x = jax.numpy.arange(4.0)
+    for square in (lambda y: hs.einsum("a,a", y, y), lambda y: hs.tensordot(y, y, 1)):
+        np.testing.assert_array_equal(jax.grad(square)(x), [0, 2, 4, 6])

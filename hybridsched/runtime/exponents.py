@@ -134,6 +134,7 @@ def _summed(
     network, total, shift = expression.network, None, None
     if not cuts:
         return _Evaluation(expression, tree, network.sizes, options, dtype).run(arrays)
+    zeros = []
     for piece in pieces(cuts):
         parts = [part_for(x, axes, cuts, piece) for x, axes in zip(arrays, expression.axes)]
         sizes = resized(network.sizes, cuts, lengths(piece))
@@ -146,6 +147,12 @@ def _summed(
                     total, shift = _shifted(total, 0 if shift is None else shift - own), own
                 view = part_for(total := flat.bare(total), network.output, cuts, piece)
                 view += _shifted(term, own - shift)
+            elif is_tracked([term]):
+                zeros.append((piece, term, own))
+    for piece, term, own in zeros:  # which add only their gradients, and must not set the scale
+        shift = own if shift is None else shift
+        view = part_for(total, network.output, cuts, piece)
+        view += _shifted(term, own - shift)
     return _normalised(total, shift or 0)
 
 
@@ -240,6 +247,9 @@ def _normalised(array: Any, shift: int) -> _Value:
 
 
 def _decimal(value: _Value, log10: float) -> tuple[Any, int]:
+    if value.bits == -math.inf and is_tracked([value.array]):  # its gradient has a scale
+        bits, fraction = divmod(log10 * math.log2(10), 1)
+        return _shifted(value.array * 2**fraction, value.shift + int(bits)), 0
     if not math.isfinite(value.bits):
         return value.array, 0
     with decimal.localcontext(prec=40, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN):

@@ -9,6 +9,7 @@ from hybridsched.model.subscripts import Subscripts
 from hybridsched.runtime.binding import Progress
 from hybridsched.runtime.calls import Bind, bind
 from hybridsched.runtime.foreign.dlpack import (
+    check_untransformed,
     exported,
     first_library,
     imported,
@@ -27,6 +28,8 @@ def contract_any(
 
 def run_any(bound: Bind, values: Sequence[Any], out: Any, progress: Progress = None) -> Any:
     library = first_library([*values, out])
+    if library == "torch":
+        check_untransformed()
     if library and is_tracked([*values, out]):
         from hybridsched.runtime.foreign.autograd import Differentiable
 

@@ -37,6 +37,11 @@ def is_tracked(values: Sequence[Any]) -> bool:
     )
 
 
+def check_untransformed() -> None:
+    if getattr(sys.modules["torch"]._C, "_are_functorch_transforms_active", bool)():
+        raise InputError("the transforms of torch.func are not supported; use backward()")
+
+
 def mark_written(tensor: Any) -> None:
     """So that PyTorch refuses a backward pass that needed its earlier values."""
     if not tensor.is_inference():
