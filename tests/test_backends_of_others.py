@@ -180,6 +180,33 @@ def test_arrays_of_other_kinds_keep_their_own_backend(runs):
         found = contract(EQUATION, *chunked, backend="hybridsched")
         assert isinstance(found, dask.array.Array) and not runs
         assert_close(found.compute(scheduler="sync"), EXPECTED)
+    square = dask.array.from_array(a := random(4, 4))
+    for found in (hs.einsum("ab,bc", a, square), hs.tensordot(square, a, 1)):
+        assert isinstance(found, dask.array.Array) and not runs
+        assert_close(found.compute(scheduler="sync"), a @ a)
+
+
+def test_arrays_whose_library_cannot_contract_are_ours():
+    import zarr
+
+    stored = zarr.array(a := random(4, 4))
+    assert_close(hs.einsum("ab,bc", a, stored), a @ a)
+    assert_close(hs.tensordot(stored, a, 1), a @ a)
+
+
+def test_a_quimb_script_on_symmetric_arrays(qtn):
+    symmray = pytest.importorskip("symmray")
+    norm = symmray.PEPS_abelian_rand("Z2", 3, 3, 2, seed=1).make_norm()
+    expected = norm.contract_boundary(max_bond=4)
+    with qtn.contract_backend("hybridsched"):
+        assert norm.contract_boundary(max_bond=4) == pytest.approx(expected)
+
+
+def test_a_projected_tree_is_refused():
+    tree = cotengra.einsum_tree("ab,bc,cd->ad", *[(4, 4)] * 3)
+    with pytest.raises(hs.InputError, match="projects"):
+        projected = tree.remove_ind(tree.inputs[0][1], project=0)
+        hs.contract("ab,bc,cd->ad", *[random(4, 4)] * 3, optimize=projected)
 
 
 def test_a_quimb_network_whole(qtn, device, cpus):

@@ -5,6 +5,7 @@ have to come back from the GPU. Their loops over the pairs are therefore wrapped
 this backend arrives here whole, and any other passes straight through.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -72,6 +73,18 @@ def passed_on(name: str) -> Callable[..., Any]:
         return autoray.do(name, *arguments, like=like, **options)
 
     return function
+
+
+def own_function(name: str, arrays: Sequence[Any]) -> Callable[..., Any] | None:
+    """That of the library of an array that is not for us, if there is one and it has one."""
+    for each in arrays:
+        if hasattr(each, "shape") and not _is_ours(each):
+            import autoray
+
+            if (library := autoray.infer_backend(each)) != "numpy":
+                with contextlib.suppress(ImportError):
+                    return autoray.get_lib_fn(library, name)
+    return None
 
 
 def _is_ours(array: Any) -> bool:

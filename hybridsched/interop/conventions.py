@@ -47,9 +47,12 @@ def einsum(
     if _has_objects(operands) or dtype in (object, "object", "O"):
         rules: dict[str, Any] = {"dtype": dtype, "order": order, "casting": casting}
         return np.einsum(*operands, out=out, optimize=optimize != "auto" and optimize, **rules)
+    is_plain = out is None and dtype is None and order == "K" and casting == "safe"
+    if is_plain and (theirs := backend.own_function("einsum", operands)):
+        return theirs(*operands)
     options: dict[str, Any] = {"optimize": optimize or "auto"}
     options |= backend.keywords(device, memory_limit)
-    if out is None and dtype is None and order == "K" and casting == "safe":
+    if is_plain:
         view = _view(*split_arguments(operands)) if len(operands) < 4 else None
         return contract(*operands, **options) if view is None else view
     if casting not in _CASTINGS:
@@ -94,6 +97,8 @@ def tensordot(
         return runner((a, b))
     if _has_objects((a, b)):
         return np.tensordot(a, b, axes)
+    if theirs := backend.own_function("tensordot", (a, b)):
+        return theirs(a, b, axes)
     (left, right), axes = shapes_of((a, b)), _hashable(axes)
     return run_handed(("tensordot", axes), _pair(left, right, axes), (a, b), options)
 

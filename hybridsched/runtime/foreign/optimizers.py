@@ -57,6 +57,8 @@ def is_shape(value: Any) -> bool:
 def _of_tree(tree: Any, operands: int) -> SlicedPath:
     if len(tree.inputs) != operands:
         raise InputError(f"the tree is for {len(tree.inputs)} operands, not {operands}")
+    if any(getattr(x, "project", None) is not None for x in tree.sliced_inds.values()):
+        raise InputError("the tree projects an index, which a path cannot; index the operands")
     places = {name: (i, axis) for i, x in enumerate(tree.inputs) for axis, name in enumerate(x)}
     return SlicedPath.of(tree.get_path(), [places[name] for name in tree.sliced_inds])
 
