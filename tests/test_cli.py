@@ -43,6 +43,19 @@ def test_the_version():
     assert command("--version").stdout == f"hybridsched {hs.__version__}\n"
 
 
+@pytest.mark.parametrize(
+    ("count", "one", "warns"), [(70, 1, True), (62, 1, False), (70, 1.0, False)]
+)
+def test_integers_that_may_wrap_are_warned_of(tmp_path, count, one, warns):
+    ring = {"inputs": [[i, (i + 1) % count] for i in range(count)]}
+    (file := tmp_path / "n.json").write_text(
+        json.dumps(ring | {"tensors": [[[one] * 2] * 2] * count})
+    )
+    done = command("run", file, "--in-process", "--json", "--device", "cpu")
+    assert ("int64" in done.stderr) == warns
+    assert json.loads(done.stdout)["result"] == (0 if warns else 2**count)
+
+
 def test_the_example_gives_kaufmans_value():
     done = command("run", EXAMPLE)
     exact = yaml.safe_load(EXAMPLE.read_text())["exact_partition_function"]

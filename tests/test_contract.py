@@ -307,3 +307,9 @@ def test_small_work_loads_nothing_heavy():
     loaded = set(python(code).stdout.split())
     assert "hybridsched" in loaded
     assert not loaded & {"cupy", "dask", "distributed", "cotengra", "llvmlite"}
+
+
+def test_a_file_name_as_an_operand_is_pointed_to_lazy(tmp_path):
+    for name in ("a.npy", tmp_path / "a.npy"):
+        with pytest.raises(hs.InputError, match=r"operand 1 .*hs\.lazy"):
+            hs.contract("ab,bc", np.ones((2, 2)), name)

@@ -39,6 +39,17 @@ def result_form(network: NetworkFile) -> tuple[Shape, np.dtype]:
     return shape, np.result_type(*{each.dtype for each in network.tensors or ()})
 
 
+def may_wrap(network: NetworkFile) -> bool:
+    """Whether a result of integers in memory could leave its dtype, by a loose bound."""
+    tensors = [x for x in network.tensors or () if isinstance(x, np.ndarray) and x.size]
+    if len(tensors) < len(network.shapes) or (dtype := result_form(network)[1]).kind not in "iu":
+        return False
+    plain = build_expression(network.subscripts, network.shapes).network
+    terms = math.prod(plain.sizes) // math.prod(plain.shape)
+    largest = math.prod([max(int(each.max()), -int(each.min())) for each in tensors])
+    return terms * largest > np.iinfo(dtype).max
+
+
 def _bytes(network: NetworkFile, with_result: bool) -> int:
     files = {id(x): x.nbytes for x in network.tensors or () if isinstance(x, hs.Lazy)}
     shape, dtype = result_form(network)

@@ -94,6 +94,11 @@ def run(
         results.check_target(out, network)
     if strip_exponent:
         return _run_scaled(network, options, out, json)
+    if loading.may_wrap(network):
+        output.note(
+            f"warning: the result may exceed {loading.result_form(network)[1]} and wrap around; "
+            "write one number as a float, or use --strip-exponent"
+        )
     link, sink = None, out if is_sink and loading.is_lazy(network) else None
     if in_process:
         result, report, events = _run_here(network, options, sink, timeline is not None)

@@ -1,6 +1,7 @@
 """The kinds of operand, NumPy, CuPy, resident and block-sparse, and moving them between devices."""
 
 import math
+import os
 import sys
 import threading
 import weakref
@@ -173,6 +174,8 @@ def as_operand(value: Any, owner: str) -> Any:
         return value
     if library_of(value.__class__):
         return imported([value], owner)[0]
+    if isinstance(value, str | os.PathLike):
+        raise InputError(f"{owner} is {value!r:.80}, not an array; hs.lazy opens a file by name")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
