@@ -263,7 +263,7 @@ class _Pipeline:
                 self._leaving.popleft().result()
             start = timeline.mark(self._stream) if timeline else None
             for array in routine.conjugated.intersection(loads):
-                self._conjugate(array)
+                self._conjugate_uploaded(array)
             adds = routine.adds or number % slices > 0
             self._programs[extents].launch(self._pointers.tolist(), adds, first)
             if timeline:
@@ -330,13 +330,17 @@ class _Pipeline:
             self._engine.transfers.upload(part, int(self._pointers[array]), dtype)
             return part.size * dtype.itemsize
         with self._stream:
-            cupy.copyto(self._room(array, part.shape), part, casting="unsafe")
+            if array in self._routine.conjugated and part.dtype.kind == "c":
+                cupy.conjugate(part, out=self._room(array, part.shape), casting="unsafe")
+            else:
+                cupy.copyto(self._room(array, part.shape), part, casting="unsafe")
         return 0
 
-    def _conjugate(self, array: int) -> None:
-        room = self._room(array, (self._part(array).size,))
-        with self._stream:
-            cupy.conjugate(room, out=room)
+    def _conjugate_uploaded(self, array: int) -> None:
+        if isinstance(part := self._part(array), np.ndarray | Reader):
+            room = self._room(array, (part.size,))
+            with self._stream:
+                cupy.conjugate(room, out=room)
 
     def _store(self, is_last: bool) -> None:
         output, computed = self._routine.output, self._computing[-1]
