@@ -11,7 +11,7 @@ from hybridsched.cost.shortcuts import generated_s
 from hybridsched.model.dtypes import BLAS_DTYPES, DType
 from hybridsched.model.network import Shape, volume
 from hybridsched.model.problems import LONGEST_SUM, Problem, fused_axes
-from hybridsched.model.program import THIN_ELEMENTS, Direct, Gemm, as_deep
+from hybridsched.model.program import THIN_ELEMENTS, Direct, Gemm, as_deep, iterations
 from hybridsched.model.routine import Cut, Routine
 from hybridsched.planning.arena import aligned
 from hybridsched.planning.assembly import Drafted
@@ -28,6 +28,8 @@ _TILE_SIDE, _BUSY_TILES = 64, 128
 _DEEP_SPLITS, _DEEP_ELEMENTS = 792, 132 * 2**13  # whole waves of a large card, and few parts
 _LEAST_SHRINKING = 2  # from a factor to the batch of partial sums
 _LONG_SUM_LOSS = 1.6  # of a CPU's BLAS against its prediction, where the result is small
+# cuBLAS leaves about half of the long sums into one tile to one multiprocessor, for up to 100 µs.
+_UNSPLIT_TERM_S, _LONGEST_UNSPLIT_S = 3.3e-9, 5e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +140,8 @@ class _Lowering(Lowering):
             adding_s = self._profile.permute(
                 2 * splits * volume(kept, sizes) * self._dtype.itemsize
             )
-            if kernel_s(kernel, self._dtype, self._profile) + adding_s < seconds:
+            unsplit_s = min(iterations(kernel.summed) * _UNSPLIT_TERM_S, _LONGEST_UNSPLIT_S)
+            if kernel_s(kernel, self._dtype, self._profile) + adding_s < seconds + unsplit_s:
                 result = target or Tensor(kept, None)
                 self._drafts += [deep, Draft(None, parts, None, result, self._step)]
                 return result
