@@ -16,7 +16,7 @@ from benchmarks.harness import Row, Skipped, Target, Timed, measure, need_gpu, r
 from benchmarks.networks import CIRCUIT
 
 TARGET = Target(4, 2.5, is_ratio=True)
-_LONG_LOOP_S = 20.0  # in which most of a program's steps get tuned
+_LONG_LOOP_S = 15.0  # in which most of a program's steps get tuned
 
 Network = tuple[Sequence[Sequence[Any]], Sequence[Any], Sequence[np.ndarray]]
 

@@ -157,6 +157,29 @@ def test_no_call_waits_for_the_compiler(cache, compiles, launches, slow_librarie
 
 
 @pytest.mark.gpu
+def test_a_long_program_pauses_between_trials(cache, launches, slow_libraries, monkeypatch):
+    from hybridsched.backends.gpu import forks, programs
+
+    monkeypatch.setenv("HYBRIDSCHED_TUNE", "always")
+    monkeypatch.setattr(programs, "perf_counter", lambda: now_s)
+    timed, time_it = [], forks.Stopwatch
+    monkeypatch.setattr(forks, "Stopwatch", lambda *x: (timed.append(x), time_it(*x))[1])
+    hosts, operands = resident([(150, 150)] * 14)
+    arguments = [x for i, each in enumerate(operands) for x in (each, [i, i + 1])]
+    plan = hs.plan(*arguments, [0, 14], device="gpu", optimize="none")
+    contests, expected = this_machine().gpu("gpu0").referee.contests, np.linalg.multi_dot(hosts)
+    for now_s in range(300):  # noqa: B007
+        counts = []
+        for _ in range(4):  # the last replays a graph
+            assert_close(np.asarray(plan(*operands)), expected)
+            counts.append(len(timed))
+        assert 0 < counts[0] == counts[-1]
+        if all(each.is_over for each in contests.values()):
+            break
+    assert launches and all(each.is_over for each in contests.values())
+
+
+@pytest.mark.gpu
 def test_choices_serve_later_processes_and_feed_predictions(
     cache, compiles, launches, slow_libraries
 ):
