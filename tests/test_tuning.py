@@ -164,6 +164,8 @@ def test_a_long_program_pauses_between_trials(cache, launches, slow_libraries, m
     monkeypatch.setattr(programs, "perf_counter", lambda: now_s)
     timed, time_it = [], forks.Stopwatch
     monkeypatch.setattr(forks, "Stopwatch", lambda *x: (timed.append(x), time_it(*x))[1])
+    queued, queue = [], programs.LoadedProgram._queue
+    monkeypatch.setattr(programs.LoadedProgram, "_queue", lambda *x: (queued.append(x), queue(*x)))
     hosts, operands = resident([(150, 150)] * 14)
     arguments = [x for i, each in enumerate(operands) for x in (each, [i, i + 1])]
     plan = hs.plan(*arguments, [0, 14], device="gpu", optimize="none")
@@ -177,6 +179,7 @@ def test_a_long_program_pauses_between_trials(cache, launches, slow_libraries, m
         if all(each.is_over for each in contests.values()):
             break
     assert launches and all(each.is_over for each in contests.values())
+    assert len(queued) < 4 * (now_s + 1)
 
 
 @pytest.mark.gpu

@@ -55,7 +55,9 @@ class LoadedProgram:
         self.open_forks = list(self.forks)
         """Those whose turn may still change."""
         self._pause_s = max(self._launches - _FEW_LAUNCHES, 0) * _PAUSE_PER_LAUNCH_S
-        self._next_visit_s, self._runs, self._has_trials = 0.0, 0, False
+        self._visits: dict[int, tuple[float, int]] = {}
+        """By the launch at which runs start: when the next is due, and the runs since the last."""
+        self._has_trials = False
         self._most_graphs = _MOST_GRAPHS + len(set(program.levels))
         self._graphs: dict[tuple[int, ...], Any] = {}
         self._in_table: list[int] = []
@@ -102,13 +104,14 @@ class LoadedProgram:
             self._in_table = addresses
 
     def _take_turns(self, addresses: list[int], first: int) -> None:
-        self._runs += 1
-        if perf_counter() < self._next_visit_s:
+        due_s, runs = self._visits.get(first, (0.0, 0))
+        if perf_counter() < due_s:
+            self._visits[first] = due_s, runs + 1
             return
         for fork in self.open_forks:
             if fork.shortcut.first >= first and not fork.trial and fork.addresses(addresses):
-                self._take_turn(fork, self._runs)
-        self._next_visit_s, self._runs = perf_counter() + self._pause_s, 0
+                self._take_turn(fork, runs + 1)
+        self._visits[first] = perf_counter() + self._pause_s, 0
 
     def _take_turn(self, fork: Fork, runs: int) -> None:
         is_last, turn = fork.contest.is_over, fork.contest.next_turn(runs)
