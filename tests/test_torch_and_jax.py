@@ -199,6 +199,19 @@ def test_zeros_beside_an_exponent_have_their_gradients(torch, place, kept, limit
         np.testing.assert_allclose(one.cpu(), other.cpu(), atol=1e-12 * other.abs().max().item())
 
 
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 1e-15), ("complex128", 1e-200)])
+def test_zeros_far_from_the_scale_give_no_nans(torch, place, dtype, size):
+    x = torch.zeros(12, 12, 12, dtype=getattr(torch, dtype), device=place)
+    x[0, 0, 0] = size
+    beta = torch.ones((), device=place, requires_grad=True)
+    options = {"strip_exponent": True, "memory_limit": "64KiB"}
+    mantissa, _ = hs.contract("abc,ade,bdf,cef->", *[x * beta] * 4, **options)
+    assert torch.autograd.grad(mantissa.abs().log(), beta)[0].item() == pytest.approx(4, rel=1e-5)
+    large = torch.full_like(x[0], 1 / size, requires_grad=True)
+    mantissa, _ = hs.contract("ab,bc,cd,da->", x[1], large, large, large, strip_exponent=True)
+    assert not torch.autograd.grad(mantissa.real, large)[0].any()
+
+
 def test_the_transforms_of_torch_func_are_refused_by_name(torch):
     for transform in (torch.func.grad, torch.func.vmap):
         with pytest.raises(hs.InputError, match=r"torch\.func"):

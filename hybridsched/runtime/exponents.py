@@ -211,13 +211,23 @@ class _Evaluation:
         """And the bits of the result before it was scaled."""
         subscripts, options = arguments_of(part, self._expression, tree, self._options, self._dtype)
         sources = [self._values[x] for x in part.sources]
+        zeros = {i for i, each in enumerate(sources) if each.bits == -math.inf}
+        arrays = [_beside_zeros(x.array) if zeros - {i} else x.array for i, x in enumerate(sources)]
         try:
-            made = contract_any(_renumbered(subscripts), [each.array for each in sources], options)
+            made = contract_any(_renumbered(subscripts), arrays, options)
         except MemoryLimitError as error:
             raise MemoryLimitError(f"{error}; strip_exponent needs twice that") from None
         shift = sum(each.shift for each in sources)
         value = _normalised(made, shift)
         return value, value.bits + value.shift - shift
+
+
+def _beside_zeros(array: Any) -> Any:
+    """Its gradient is 0 even if the product's own has overflowed, as zeros have no scale."""
+    if is_tracked([array]):
+        array = array.view_as(array)
+        array.register_hook(lambda gradient: gradient.masked_fill(gradient.isnan(), 0))
+    return array
 
 
 def _half_way(tree: Tree, inner: Sequence[int]) -> int:
