@@ -186,12 +186,24 @@ def test_arrays_of_other_kinds_keep_their_own_backend(runs):
         assert_close(found.compute(scheduler="sync"), a @ a)
 
 
-def test_arrays_whose_library_cannot_contract_are_ours():
+def test_arrays_whose_library_cannot_do_what_is_asked_are_ours():
+    import dask.array
     import zarr
 
     stored = zarr.array(a := random(4, 4))
     assert_close(hs.einsum("ab,bc", a, stored), a @ a)
     assert_close(hs.tensordot(stored, a, 1), a @ a)
+    chunked = dask.array.from_array(a)
+    for found in (
+        hs.einsum("ab,bc,cd", chunked, a, np.eye(4)),
+        hs.einsum("αβ,βγ", chunked, a),
+        hs.einsum(chunked, [0, 60], a, [60, 1]),
+        hs.einsum("ab,bc", chunked, a, device="cpu"),
+        hs.tensordot(chunked, a, 1, memory_limit="1MiB"),
+        hs.tensordot(chunked, hs.lazy(a), 1).compute(),
+    ):
+        assert type(found) is np.ndarray
+        assert_close(found, a @ a)
 
 
 def test_a_quimb_script_on_symmetric_arrays(qtn):

@@ -76,14 +76,14 @@ def passed_on(name: str) -> Callable[..., Any]:
 
 
 def own_function(name: str, arrays: Sequence[Any]) -> Callable[..., Any] | None:
-    """That of the library of an array that is not for us, if there is one and it has one."""
-    for each in arrays:
-        if hasattr(each, "shape") and not _is_ours(each):
-            import autoray
+    """For arrays that are not for us, beside NumPy's at most: their library's, if it has one."""
+    if all(_is_ours(each) or not hasattr(each, "shape") for each in arrays):
+        return None
+    import autoray
 
-            if (library := autoray.infer_backend(each)) != "numpy":
-                with contextlib.suppress(ImportError):
-                    return autoray.get_lib_fn(library, name)
+    if len(libraries := set(map(autoray.infer_backend, arrays)) - {"builtins", "numpy"}) == 1:
+        with contextlib.suppress(ImportError):
+            return autoray.get_lib_fn(libraries.pop(), name)
     return None
 
 

@@ -48,7 +48,9 @@ def einsum(
         rules: dict[str, Any] = {"dtype": dtype, "order": order, "casting": casting}
         return np.einsum(*operands, out=out, optimize=optimize != "auto" and optimize, **rules)
     is_plain = out is None and dtype is None and order == "K" and casting == "safe"
-    if is_plain and (theirs := backend.own_function("einsum", operands)):
+    is_step = 1 < len(operands) < 4 and isinstance(operands[0], str) and operands[0].isascii()
+    is_free = is_plain and is_step and device is None and memory_limit is None
+    if is_free and (theirs := backend.own_function("einsum", operands[1:])):
         return theirs(*operands)
     options: dict[str, Any] = {"optimize": optimize or "auto"}
     options |= backend.keywords(device, memory_limit)
@@ -97,7 +99,8 @@ def tensordot(
         return runner((a, b))
     if _has_objects((a, b)):
         return np.tensordot(a, b, axes)
-    if theirs := backend.own_function("tensordot", (a, b)):
+    is_free = device is None and memory_limit is None
+    if is_free and (theirs := backend.own_function("tensordot", (a, b))):
         return theirs(a, b, axes)
     (left, right), axes = shapes_of((a, b)), _hashable(axes)
     return run_handed(("tensordot", axes), _pair(left, right, axes), (a, b), options)
