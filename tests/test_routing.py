@@ -17,6 +17,8 @@ from hybridsched.model.program import Gemm
 from hybridsched.planning.contraction import Contraction
 from hybridsched.planning.graphs import cut_graphs, whole_graph
 from hybridsched.planning.paths import left_to_right
+from hybridsched.planning.reversal import reversal
+from hybridsched.planning.tapes import reverse
 from hybridsched.planning.tree import build_tree
 from hybridsched.runtime.jobs.threaded import run_schedule
 from hybridsched.runtime.schedules import choose_for_workers
@@ -123,6 +125,17 @@ def test_complex_sums_go_to_blas_even_if_they_must_be_permuted(dtype, equation, 
     work, arrays = problem(equation, shapes, dtype=dtype)
     launches = work.routine(cpu, arrays).program.launches
     assert Gemm in [type(launch[0].kernel) for launch in launches]
+
+
+def test_the_parts_of_gradients_long_sums_do_not_pile_up():
+    terms = ["z" + chr(200), *[chr(200 + i) + chr(201 + i) for i in range(40)]]
+    forward, arrays = problem(",".join(terms), [(4096, 8), *[(8, 8)] * 40])
+    work = reversal(
+        reverse(forward.tree, forward.sizes, range(41), 3), forward.sizes, forward.dtype
+    )
+    program = work.routine(GPU, (*arrays, Operand(work.dtype, (1,)))).program
+    assert any(getattr(each.kernel, "splits", 1) > 1 for x in program.launches for each in x)
+    assert program.arena_bytes <= 12 * 4096 * 8 * 8
 
 
 def test_tiny_steps_share_launches():

@@ -145,7 +145,9 @@ def _shared_launches(drafts: Sequence[Draft], sizes: Shape) -> list[list[Draft]]
             waiting.add(draft.c)
     late, alone, needed = [], [], set[Tensor]()
     for draft in reversed(rest):
-        if may_share(draft) and draft.c not in needed and all(map(is_small, draft.sources)):
+        # The parts of a long sum are added at once, or those of every such sum would pile up.
+        may_wait = all(is_small(each) and each.splits == 1 for each in draft.sources)
+        if may_share(draft) and draft.c not in needed and may_wait:
             late.append(draft)
         else:
             alone.append([draft])
